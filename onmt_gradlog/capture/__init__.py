@@ -1,0 +1,1 @@
+"""Hooks that yield tensors. Nothing here knows OpenNMT: a seam describes the model in `layout`."""

@@ -1,0 +1,12 @@
+"""`onmt-train-gradlog`"""
+
+from ..errors import exit_on_error
+from . import hide_opennmt_deprecations
+
+
+def main() -> None:
+    hide_opennmt_deprecations()
+    with exit_on_error("onmt-train-gradlog"):
+        from ..opennmt.commands import train
+
+        train()

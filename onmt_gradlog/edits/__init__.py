@@ -1,0 +1,1 @@
+"""Gradient edits: functions `edit(grads, context, **options)` that change `grads` in place."""

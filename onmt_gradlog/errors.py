@@ -1,0 +1,44 @@
+"""The errors that a command reports as a message and an exit code, not a traceback."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class GradlogError(Exception):
+    """Base of every error that this package raises on purpose."""
+
+    exit_code = 2
+
+
+class UsageError(GradlogError, ValueError):
+    """Bad options or input. Several problems are reported together, a line each."""
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__("\n".join(problems))
+
+
+class RunError(GradlogError):
+    """A run folder, or one file in it, cannot be read."""
+
+
+class EditError(GradlogError):
+    """A gradient edit raised during training."""
+
+
+class NonFiniteGradient(GradlogError, FloatingPointError):
+    """Training stopped before a NaN or infinite gradient could reach the weights."""
+
+    exit_code = 3
+
+
+@contextmanager
+def exit_on_error(program: str, quiet: bool = False) -> Iterator[None]:
+    try:
+        yield
+    except GradlogError as error:
+        for line in [] if quiet else str(error).splitlines():
+            print(f"{program}: {line}", file=sys.stderr)
+        sys.exit(error.exit_code)
+    except KeyboardInterrupt:
+        sys.exit(130)

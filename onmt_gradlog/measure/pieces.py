@@ -1,0 +1,44 @@
+"""Tensors as flat pieces of bounded size, and small results brought to the host together."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+# Bounds every temporary. A GPU gets larger pieces, because each one costs kernel launches.
+CPU_PIECE, DEVICE_PIECE = 1 << 20, 1 << 23
+
+
+def stored_values(tensor: Tensor) -> Tensor:
+    """The elements as one real vector; of a sparse tensor, only those that it stores."""
+    values = tensor.detach()
+    if values.is_sparse:
+        values = values.coalesce().values()
+    if values.is_complex():
+        values = torch.view_as_real(values)
+    return values.reshape(-1)
+
+
+def implicit_zeros(tensor: Tensor, values: Tensor) -> int:
+    return tensor.numel() - values.numel() if tensor.is_sparse else 0
+
+
+def pieces(values: Tensor, size: int | None = None) -> Iterator[Tensor]:
+    """Non-empty slices of a vector, in fp32 or wider."""
+    size = size or (CPU_PIECE if values.is_cpu else DEVICE_PIECE)
+    for start in range(0, len(values), size):
+        piece = values if len(values) <= size else values[start : start + size]
+        yield piece if piece.dtype in (torch.float32, torch.float64) else piece.float()
+
+
+def to_host(scalars: Sequence[Tensor]) -> list[float]:
+    """The values of zero-dimensional tensors, with one copy for each device and type."""
+    groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
+    for index, scalar in enumerate(scalars):
+        groups.setdefault((scalar.device, scalar.dtype), []).append(index)
+    values = [0.0] * len(scalars)
+    for indices in groups.values():
+        copied = torch.stack([scalars[index] for index in indices]).tolist()
+        for index, value in zip(indices, copied, strict=True):
+            values[index] = value
+    return values

@@ -1,0 +1,28 @@
+"""The package's logger, and the phrases that its messages share."""
+
+import difflib
+import logging
+from collections.abc import Iterable
+
+# Below OpenNMT's logger, so that our lines reach its console and its `log_file`.
+logger = logging.getLogger("onmt.gradlog")
+
+
+def format_bytes(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"
+
+
+def listed(names: Iterable[str], limit: int = 6) -> str:
+    """The first few names, and how many more there are."""
+    names = list(names)
+    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest
+
+
+def nearest(word: str, candidates: Iterable[str], cutoff: float = 0.0) -> str | None:
+    matches = difflib.get_close_matches(word, list(candidates), n=1, cutoff=cutoff)
+    return matches[0] if matches else None

@@ -1,0 +1,113 @@
+"""One command line and one YAML file, parsed into OpenNMT's options and ours."""
+
+import io
+import json
+from argparse import Namespace
+from collections.abc import Sequence
+from contextlib import redirect_stderr
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+from onmt.bin import build_vocab, train
+
+from ..errors import UsageError
+from ..options import TABLE, Options, boolean, globs, parse_options
+from ..shadow import shadow
+from ..text import parse_yaml, read_text
+from .keys import KeyCheck
+
+
+@dataclass(frozen=True)
+class Config:
+    opt: Namespace  # Holds nothing of ours, since it is pickled into every checkpoint.
+    options: Options
+    warnings: list[str]
+
+
+def parse(parser: Any, argv: Sequence[str]) -> Config:
+    """`parser` is OpenNMT's, or a fork's. It gains our flags, and so lists them in its help."""
+    keys = KeyCheck(parser, build_vocab._get_parser())
+    keys.check_flags(argv)
+    _add_options(parser)
+    reader = _FileReader(parser._config_file_parser.parse, keys)
+    with shadow(parser._config_file_parser, parse=reader.parse):
+        opt, _ = parser.parse_known_args(list(argv))
+    try:
+        options = parse_options({key: vars(opt).pop(key) for key in TABLE})
+    except UsageError as error:
+        raise UsageError(*keys.problems, str(error)) from None
+    if keys.problems:
+        raise UsageError(*keys.problems)
+    return Config(opt, options, [*dict.fromkeys(keys.warnings), *_trip_warnings(reader.content)])
+
+
+def _add_options(parser: Any) -> None:
+    group = parser.add_argument_group("Gradlog")
+    shapes: dict[Any, Any] = {boolean: {"nargs": "?", "const": "true"}, globs: {"nargs": "+"}}
+    for key, about in TABLE.items():
+        # Naming the default ourselves stops argparse from adding "(default: None)".
+        text = f"{about['meaning']} (default: {about['shown']})%(default).0s".replace("`", "")
+        shape = shapes.get(about["convert"], {})
+        group.add_argument(f"--{key}", f"-{key}", metavar="VALUE", help=text, **shape)
+
+
+class _FileReader:
+    """Reads the config file for the parser: OpenNMT's keys as it would, and ours intact."""
+
+    def __init__(self, plain_parse: Any, keys: KeyCheck) -> None:
+        self._plain_parse = plain_parse
+        self._keys = keys
+        self.content: dict[Any, Any] = {}
+
+    def parse(self, stream: Any) -> dict[str, Any]:
+        text = read_text(stream.name)
+        content = parse_yaml(text, stream.name) or {}
+        if not isinstance(content, dict):
+            raise UsageError(f"{stream.name} must hold lines of the form `key: value`")
+        self.content = content
+        self._keys.check_nested(content)
+        read = {key for key in content if self._keys.is_read(str(key).lstrip("-"))}
+        items = {k: v for k, v in self._plain_parse(io.StringIO(text)).items() if k in read}
+        for key in TABLE.keys() & items.keys():
+            value = content[key]
+            if value == []:
+                del items[key]
+            elif isinstance(value, dict | list) and not _is_glob_list(key, value):
+                items[key] = json.dumps(value, default=str, ensure_ascii=False)
+        return items
+
+
+def _is_glob_list(key: str, value: Any) -> bool:
+    is_list = isinstance(value, list) and all(isinstance(item, str) for item in value)
+    return is_list and TABLE[key]["convert"] is globs
+
+
+def _trip_warnings(content: dict[Any, Any]) -> list[str]:
+    """To stock, our keys are unknown ones, and an unknown value with a space in it can be taken
+    for one more item of a list. When depends on the parser's version, so ask the parser."""
+    spaced = [
+        key
+        for key, value in content.items()
+        if key in TABLE
+        and " " in ("".join(map(str, value)) if isinstance(value, list) else str(value))
+    ]
+    theirs = {key: value for key, value in content.items() if key not in TABLE}
+    if not spaced or all(
+        _outcome(command, content) == _outcome(command, theirs) for command in (train, build_vocab)
+    ):
+        return []
+    return [
+        f"onmt_train or onmt_build_vocab would misread this config, since the value of "
+        f"{' and '.join(spaced)} holds a space. Put a key such as log_gradients directly above "
+        "it, or keep the edits in a file of their own and give its path"
+    ]
+
+
+def _outcome(command: Any, content: dict[Any, Any]) -> Namespace | None:
+    text = yaml.safe_dump({k: v for k, v in content.items() if k != "save_config"}, sort_keys=False)
+    try:
+        with redirect_stderr(io.StringIO()):
+            return command._get_parser().parse_known_args([], config_file_contents=text)[0]
+    except SystemExit:
+        return None

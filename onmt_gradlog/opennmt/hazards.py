@@ -1,0 +1,60 @@
+"""Settings that OpenNMT is known to crash on, and the two that we cannot record."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+
+import torch
+
+from ..errors import UsageError
+from . import release
+
+
+def refuse_unrecordable(tensor_parallel: bool, own_loss_scaling: bool) -> None:
+    if tensor_parallel:
+        raise UsageError(
+            "parallel_mode: tensor_parallel cannot be recorded, since each rank holds only a part "
+            "of each gradient; use data_parallel, or switch gradlog off"
+        )
+    if own_loss_scaling:
+        raise UsageError(
+            "optim: fusedadam cannot be recorded, since it scales and clips the gradients out of "
+            "sight; use adam, or switch gradlog off"
+        )
+
+
+def known_crashes(opt: Namespace) -> Iterator[str]:
+    """Each is a setting, what goes wrong with it, and the cure."""
+    if opt.optim == "sparseadam" and opt.max_grad_norm > 0 and not opt.gpu_ranks:
+        yield "optim: sparseadam cannot clip sparse gradients; set max_grad_norm: 0"
+    if opt.truncated_decoder > 0 and release.truncation_crashes():
+        yield (
+            "truncated_decoder fails on any longer target; apply "
+            "patches/3.5.1-truncated-bptt.patch from onmt-gradlog, or use OpenNMT-py 3.1.1"
+        )
+    if opt.generator_function == "sparsemax" and release.SPARSEMAX_LOSS_CRASHES:
+        yield "generator_function: sparsemax fails in the loss; use softmax"
+    if opt.decoder_type == "rnn" and not opt.input_feed:
+        needing = ["copy_attn", "coverage_attn"] + ["context_gate"] * release.GATE_NEEDS_INPUT_FEED
+        yield from (f"{key} needs input_feed: 1" for key in needing if getattr(opt, key))
+    if opt.copy_attn and opt.train_from and release.COPY_CHECKPOINTS_DO_NOT_LOAD:
+        yield "train_from cannot load a copy_attn checkpoint; use OpenNMT-py 3.1.1"
+    if opt.encoder_type == "cnn" and len(opt.dropout) > 1:
+        yield "encoder_type: cnn fails when dropout changes; give one dropout value"
+    unfit = {"rnn": ("transformer", "cnn"), "cnn": ("rnn", "brnn", "mean", "transformer")}
+    if opt.encoder_type in unfit.get(opt.decoder_type, ()):
+        yield (
+            f"decoder_type: {opt.decoder_type} cannot read encoder_type: {opt.encoder_type}; "
+            "use the same type for both"
+        )
+    if opt.report_every == 0 or (opt.valid_steps == 0 and not release.USES_TORCHTEXT):
+        yield "report_every and valid_steps are divisors; use a large number in place of 0"
+    if opt.world_size > 1 and not _torch_can_use_numpy():
+        yield "saving from several processes fails with this torch and NumPy; install 'numpy<2'"
+
+
+def _torch_can_use_numpy() -> bool:
+    try:
+        torch.zeros(1).numpy()
+    except RuntimeError:
+        return False
+    return True

@@ -1,0 +1,113 @@
+"""Keys and flags that OpenNMT would pass over in silence. Values are never shown: configs
+can hold secrets."""
+
+import re
+from argparse import ArgumentParser
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ..messages import nearest
+from ..options import TABLE, unknown_option
+from . import release
+
+_CORPUS_KEYS = (
+    "path_src",
+    "path_tgt",
+    "path_txt",
+    "path_align",
+    "src_feats",
+    "transforms",
+    "weight",
+)
+_PER_CORPUS_GROUPS = tuple(
+    f"Transform/{name}" for name in ("Clean", "Normalize", "Prefix", "Suffix")
+)
+
+
+class KeyCheck:
+    """Collects `problems`, which stop the launch, and `warnings`, which do not."""
+
+    def __init__(self, training: ArgumentParser, vocabulary: ArgumentParser) -> None:
+        """Takes the parsers of `onmt_train` and `onmt_build_vocab`, which share a config."""
+        self._actions = {
+            flag.lstrip("-"): action
+            for action in training._actions
+            for flag in action.option_strings
+            if flag.lstrip("-") not in TABLE
+        }
+        self._for_vocabulary = {
+            f.lstrip("-") for a in vocabulary._actions for f in a.option_strings
+        }
+        self._for_corpus = set(_CORPUS_KEYS).union(
+            action.dest
+            for group in training._action_groups
+            if group.title in _PER_CORPUS_GROUPS
+            for action in group._group_actions
+        )
+        self.problems: list[str] = []
+        self.warnings: list[str] = []
+
+    def is_read(self, key: str) -> bool:
+        """Judges a top-level key or a flag. Whether the parser should see it."""
+        if key in self._actions or key in TABLE:
+            return True
+        if key in self._for_vocabulary:
+            return False
+        if _is_meant_for_us(key):
+            self.problems.append(unknown_option(key))
+            return False
+        if completions := [name for name in self._actions if name.startswith(key)]:
+            if len(completions) == 1:
+                self.warnings.append(f"OpenNMT reads {key} as {completions[0]}")
+            return True
+        hint = ""
+        if key in release.RENAMED_KEYS:
+            hint = f"; it reads {release.RENAMED_KEYS[key]} instead"
+        elif close := nearest(key, self._actions, cutoff=0.8):
+            hint = f"; the nearest option is {close}"
+        self.warnings.append(f"OpenNMT-py {release.NAME} ignores {key}{hint}")
+        return False
+
+    def check_flags(self, argv: Sequence[str]) -> None:
+        for word, following in zip(argv, [*argv[1:], ""], strict=False):
+            if match := re.match(r"--?([A-Za-z][\w-]*)(=|$)", word):
+                self.is_read(match[1])
+                action = self._actions.get(match[1])
+                if (
+                    action
+                    and action.nargs == 0
+                    and following.lower() in ("false", "no", "off", "0")
+                ):
+                    self.warnings.append(f"{word} takes no value, so OpenNMT turns it on")
+
+    def check_nested(self, config: Mapping[Any, Any]) -> None:
+        for path in _nested_keys(config, depth=4):
+            key, parent = path[-1], ".".join(path[:-1])
+            corpus_name = len(path) == 2 and path[0] == "data"
+            if path[0] in TABLE:
+                continue
+            if key in TABLE or (_is_meant_for_us(key) and not corpus_name):
+                meant = "" if key in TABLE else f" as {nearest(key, TABLE)}"
+                self.problems.append(
+                    f"{key} is indented under {parent}, but belongs at the top level{meant}"
+                )
+            elif len(path) == 3 and path[0] == "data" and key not in self._for_corpus:
+                hint = "; it belongs at the top level" if key in self._actions else ""
+                self.warnings.append(f"OpenNMT ignores {key} under {parent}{hint}")
+
+
+def _is_meant_for_us(key: str) -> bool:
+    key = key.lower().replace("-", "_")
+    cutoff = 0.72 if key.startswith("log_") else 0.85
+    return key.startswith(("gradlog", "log_grad")) or nearest(key, TABLE, cutoff) is not None
+
+
+def _nested_keys(
+    mapping: Mapping[Any, Any], depth: int, above: tuple[str, ...] = ()
+) -> Iterator[tuple[str, ...]]:
+    for key, value in mapping.items():
+        path = (*above, str(key))
+        if above:
+            yield path
+        if isinstance(value, Mapping) and len(path) < depth:
+            yield from _nested_keys(value, depth, path)

@@ -1,0 +1,105 @@
+"""Runs OpenNMT's own `train`, with our trainer in each of its processes."""
+
+import multiprocessing
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from onmt import train_single
+from onmt.utils.logging import init_logger
+from torch import distributed
+
+from ..errors import UsageError, exit_on_error
+from ..messages import logger
+from ..options import NOTHING_ON, Options
+from ..shadow import shadow
+from . import config, release
+from .hazards import known_crashes, refuse_unrecordable
+from .inputs import checked_inputs
+from .trainer import adopt
+
+PROGRAM = "onmt-train-gradlog"
+
+
+def run_training(
+    parser: Any, train: Callable[[Namespace], Any], argv: Sequence[str] | None = None
+) -> None:
+    """What `onmt_train` does with its parser and its `train` function, plus our options.
+
+    A failure ends the process with a message and our exit code.
+    """
+    with exit_on_error(PROGRAM):
+        parsed = config.parse(parser, sys.argv[1:] if argv is None else argv)
+        opt, options = parsed.opt, parsed.options
+        _preflight(parsed)
+        home = sys.modules[train.__module__]
+        # Workers are spawned afresh, so what they need must travel as the function they run.
+        worker = partial(_work, home.single_main, options)
+        with shadow(home, single_main=worker), checked_inputs(), _rank_exit_codes(home, opt):
+            train(opt)
+
+
+def _preflight(parsed: config.Config) -> None:
+    opt, options = parsed.opt, parsed.options
+    try:
+        init_logger(opt.log_file)
+    except OSError as error:
+        raise UsageError(f"log_file: cannot write {opt.log_file}: {error.strerror}") from error
+    for warning in filter(None, [release.untested_warning(), *parsed.warnings]):
+        logger.warning(warning)
+    for crash in known_crashes(opt):
+        logger.warning("OpenNMT-py %s is known to crash here: %s", release.NAME, crash)
+    if options.active:
+        refuse_unrecordable(
+            opt.world_size > 1 and getattr(opt, "parallel_mode", None) == "tensor_parallel",
+            opt.optim == "fusedadam",
+        )
+    else:
+        logger.info(NOTHING_ON)
+
+
+def _work(single_main: Callable[..., Any], options: Options, opt: Namespace, **kwargs: Any) -> None:
+    """The body of one training process."""
+    plain_build = train_single.build_trainer
+
+    def build_trainer(
+        opt: Any, device_id: int, model: Any, vocabs: Any, *args: Any, **kw: Any
+    ) -> Any:
+        trainer = plain_build(opt, device_id, model, vocabs, *args, **kw)
+        return adopt(trainer, options, opt, vocabs) if options.active else trainer
+
+    with ExitStack() as stack:
+        if opt.world_size > 1:
+            logger.disabled = distributed.get_rank() > 0
+            # OpenNMT would hand our errors to its parent as tracebacks. All ranks fail
+            # together, so each can simply exit, and the first on each host says why.
+            stack.enter_context(exit_on_error(PROGRAM, quiet=kwargs["device_id"] > 0))
+            stack.enter_context(checked_inputs())
+        stack.enter_context(shadow(train_single, build_trainer=build_trainer))
+        single_main(opt, **kwargs)
+
+
+@contextmanager
+def _rank_exit_codes(home: Any, opt: Namespace) -> Iterator[None]:
+    """OpenNMT's parent process exits 0 however its ranks ended; this one exits as they did."""
+    children: list[Any] = []
+
+    class Handler(home.ErrorHandler):
+        def add_child(self, pid: int) -> None:
+            super().add_child(pid)
+            children.extend(p for p in multiprocessing.active_children() if p.pid == pid)
+
+    try:
+        with shadow(home, ErrorHandler=Handler):
+            yield
+    finally:
+        for child in children:  # One that waits for a dead peer would block our own exit.
+            child.join(timeout=5 if sys.exc_info()[0] else 0)
+            if child.is_alive():
+                child.kill()
+    for rank in children[: len(opt.gpu_ranks)]:  # Any later ones only produce batches.
+        if code := rank.exitcode:
+            sys.exit(code if code > 0 else 128 - code)

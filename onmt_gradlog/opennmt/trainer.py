@@ -1,0 +1,72 @@
+"""OpenNMT's trainer, with the recorder."""
+
+from argparse import Namespace
+from collections.abc import Mapping
+from typing import Any
+
+from onmt.trainer import Trainer
+
+from ..errors import UsageError
+from ..options import Options, parse_options
+from . import release
+from .accumulation import Accumulation
+from .session import Session
+
+
+class GradlogTrainer(Trainer):
+    """Takes `Trainer`'s arguments, plus `gradlog=`: a mapping of our options to their values.
+
+    It calls the inherited methods and replaces none of their work, so a fork joins its own
+    trainer with `class Both(GradlogTrainer, ForkTrainer)`.
+    """
+
+    _gradlog_options = Options()
+    _gradlog_session: Session | None = None
+
+    def __init__(self, *args: Any, gradlog: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
+        options = parse_options(gradlog or {})
+        super().__init__(*args, **kwargs)
+        scoring, saver = getattr(self, "scoring_preparator", None), self.model_saver
+        self._gradlog_options = options
+        self._gradlog_opt = getattr(scoring, "opt", getattr(saver, "model_opt", Namespace()))
+        self._gradlog_vocabs = release.vocabularies_of(scoring) or release.vocabularies_of(saver)
+
+    def train(self, train_iter: Any, train_steps: int, *args: Any, **kwargs: Any) -> Any:
+        session = self._gradlog_start(train_steps)
+        try:
+            return super().train(train_iter, train_steps, *args, **kwargs)
+        finally:
+            if session:
+                self._gradlog_session = None
+                session.close()
+
+    def _gradient_accumulation(
+        self, true_batches: Any, normalization: Any, total_stats: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        arguments = (true_batches, normalization, total_stats, *args)
+        session = self._gradlog_start(getattr(self._gradlog_opt, "train_steps", 0))
+        if session is None:
+            return super()._gradient_accumulation(*arguments, **kwargs)
+        session.log_size_once(true_batches)
+        with Accumulation(self, session, true_batches, normalization, total_stats).attached():
+            return super()._gradient_accumulation(*arguments, **kwargs)
+
+    def _gradlog_start(self, train_steps: int) -> Session | None:
+        if self._gradlog_session is None and self._gradlog_options.active:
+            self._gradlog_session = Session(
+                self, self._gradlog_options, self._gradlog_opt, self._gradlog_vocabs, train_steps
+            )
+        return self._gradlog_session
+
+
+def adopt(trainer: Any, options: Options, opt: Namespace, vocabs: Any) -> GradlogTrainer:
+    """Put our class in front of a built trainer's own, whichever subclass that is."""
+    built = type(trainer)
+    if not isinstance(trainer, Trainer):
+        raise UsageError(f"{built.__name__} does not inherit from onmt.trainer.Trainer")
+    if built is Trainer:
+        trainer.__class__ = GradlogTrainer
+    elif not isinstance(trainer, GradlogTrainer):
+        trainer.__class__ = type(f"Gradlog{built.__name__}", (GradlogTrainer, built), {})
+    trainer._gradlog_options, trainer._gradlog_opt, trainer._gradlog_vocabs = options, opt, vocabs
+    return trainer

@@ -1,0 +1,230 @@
+"""The table of options: the one source of the flags, the checks and the docs' reference."""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from .errors import UsageError
+from .messages import nearest
+from .text import parse_yaml, read_text
+
+OPEN_ENDED_STEPS = 100_000
+
+_BOOLEANS = {
+    **dict.fromkeys(("true", "yes", "on", "1"), True),
+    **dict.fromkeys(("false", "no", "off", "0"), False),
+}
+
+
+# Each converter takes a Python value or a flag's text, and raises ValueError with what it wants.
+
+
+def boolean(value: Any) -> bool:
+    try:
+        return _BOOLEANS[str(value).strip().lower()]
+    except KeyError:
+        raise ValueError("must be true or false") from None
+
+
+def number(value: Any) -> float:
+    try:
+        if not isinstance(value, bool) and math.isfinite(result := float(value)):
+            return result
+    except (TypeError, ValueError):
+        pass
+    raise ValueError("must be a number")
+
+
+def positive(value: Any) -> float:
+    if (result := number(value)) <= 0:
+        raise ValueError("must be more than 0")
+    return result
+
+
+def whole(minimum: int) -> Callable[[Any], int]:
+    def convert(value: Any) -> int:
+        result = number(value)
+        if result < minimum or not result.is_integer():
+            raise ValueError(f"must be a whole number, {minimum} or more")
+        return int(result)
+
+    return convert
+
+
+def path(value: Any) -> str:
+    text = os.fspath(value) if isinstance(value, str | os.PathLike) else ""
+    if not text.strip() or text.startswith(("[", "{")) or text in ("True", "False"):
+        raise ValueError("must be one path")
+    return os.path.expanduser(text)
+
+
+def globs(value: Any) -> tuple[str, ...]:
+    items = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(item, str) and item.strip() for item in items):
+        raise ValueError("must be a glob or a list of globs")
+    return tuple(item.strip() for item in items)
+
+
+def _sentence_count(value: Any) -> int | None:
+    if str(value).lower() == "all":
+        return None
+    try:
+        return whole(1)(value)
+    except ValueError:
+        raise ValueError("must be a whole number, 1 or more, or all") from None
+
+
+def _policy(value: Any) -> str:
+    if value not in ("stop", "skip", "continue"):
+        raise ValueError("must be stop, skip or continue")
+    return value
+
+
+def _edit_list(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        value = parse_yaml(value, "the list")
+    elif isinstance(value, str | os.PathLike):
+        value = parse_yaml(read_text(path(value)), path(value))
+    if isinstance(value, Mapping) and "use" in value:
+        return (value,)
+    if not isinstance(value, list | tuple):
+        raise ValueError("must be a list of edits, or the path of a YAML file that holds one")
+    return tuple(value)
+
+
+def _option(default: Any, convert: Callable[[Any], Any], shown: str, meaning: str) -> Any:
+    return field(default=default, metadata={"convert": convert, "shown": shown, "meaning": meaning})
+
+
+@dataclass(frozen=True)
+class Options:
+    """Checked values. An interval of None is one that `for_run` has yet to fill."""
+
+    log_gradients: bool = _option(False, boolean, "false", "Record `grad` and `applied_grad`")
+    log_updates: bool = _option(False, boolean, "false", "Record `update` and `weight`")
+    log_hidden_states: bool = _option(
+        False, boolean, "false", "Record `state` and the sampled sentences"
+    )
+    gradlog_dir: str = _option("", path, "`<save_model>_gradlog`", "The run folder")
+    gradlog_every: int | None = _option(
+        None, whole(0), "`train_steps // 1000`, at least 1", "Interval of parameter statistics"
+    )
+    gradlog_histogram_every: int | None = _option(
+        None, whole(0), "`train_steps // 100`, at least 10", "Interval of parameter histograms"
+    )
+    gradlog_state_every: int | None = _option(
+        None,
+        whole(0),
+        "`train_steps // 100`, at least 10",
+        "Interval of states, with their statistics and histograms",
+    )
+    gradlog_tensor_every: int = _option(
+        0, whole(0), "0", "Interval of whole parameter-shaped tensors, for the kinds switched on"
+    )
+    gradlog_start: int = _option(
+        0, whole(0), "the first step", "First step at which the intervals fire"
+    )
+    gradlog_stop: int | None = _option(
+        None, whole(1), "the last step", "Last step at which the intervals fire"
+    )
+    gradlog_include: tuple[str, ...] = _option(
+        (), globs, "all", "Globs of the parameters to record; groups still cover every one"
+    )
+    gradlog_exclude: tuple[str, ...] = _option(
+        (), globs, "none", "Globs of the parameters to leave out"
+    )
+    gradlog_states: tuple[str, ...] = _option((), globs, "all", "Globs of the states to record")
+    gradlog_sentences: int | None = _option(
+        4, _sentence_count, "4", "The first N sentences of a step give its states; or `all`"
+    )
+    gradlog_probe_src: str = _option(
+        "", path, "none", "A file of fixed sentences, traced in eval mode at each state step"
+    )
+    gradlog_probe_tgt: str = _option(
+        "", path, "none", "Their translations; adds the decoder, `dh`, `dc` and gradient flow"
+    )
+    gradlog_cosines: bool = _option(
+        False,
+        boolean,
+        "false",
+        "Add `cosine_prev` and `cosine_grad`; costs a copy of the gradients",
+    )
+    gradlog_edits: tuple[Any, ...] = _option(
+        (), _edit_list, "none", "Gradient edits, in order: a list, or a YAML file that holds one"
+    )
+    gradlog_on_nonfinite: str = _option(
+        "", _policy, "`stop`", "On a NaN or infinite gradient: `stop`, `skip` or `continue`"
+    )
+    gradlog_max_skips: int = _option(
+        50, whole(1), "50", "That many skipped steps in a row, the loss scaler's too, act as `stop`"
+    )
+    gradlog_max_gb: float = _option(
+        10.0,
+        positive,
+        "10",
+        "Past this size, tensors, histograms and sentences stop; scalars go on",
+    )
+
+    @property
+    def active(self) -> bool:
+        switches = self.log_gradients or self.log_updates or self.log_hidden_states
+        return bool(switches or self.gradlog_edits or self.gradlog_on_nonfinite)
+
+    def for_run(self, train_steps: int, folder: str) -> "Options":
+        """These options with the defaults that depend on the run filled in."""
+        steps = train_steps if train_steps > 0 else OPEN_ENDED_STEPS
+        intervals: dict[str, Any] = {
+            "gradlog_every": max(1, steps // 1000),
+            "gradlog_histogram_every": max(10, steps // 100),
+            "gradlog_state_every": max(10, steps // 100),
+        }
+        return replace(
+            self,
+            gradlog_dir=self.gradlog_dir or folder,
+            gradlog_on_nonfinite=self.gradlog_on_nonfinite or "stop",
+            **{key: value for key, value in intervals.items() if getattr(self, key) is None},
+        )
+
+    def idle_keys(self) -> list[str]:
+        """A warning for each option that is set while the switch it needs is off."""
+        idle = []
+        if self.gradlog_probe_src and not self.log_hidden_states:
+            idle.append("gradlog_probe_src has no effect without log_hidden_states")
+        for key in ("gradlog_cosines", "gradlog_tensor_every"):
+            if getattr(self, key) and not (self.log_gradients or self.log_updates):
+                idle.append(f"{key} has no effect without log_gradients or log_updates")
+        return idle
+
+
+TABLE = {option.name: option.metadata for option in fields(Options)}
+
+NOTHING_ON = (
+    "gradlog is off: set log_gradients, log_updates or log_hidden_states to true to record this run"
+)
+
+
+def unknown_option(key: str) -> str:
+    return f"{key} is not an option; the nearest is {nearest(key.lower(), TABLE)}"
+
+
+def parse_options(given: Mapping[str, Any]) -> Options:
+    """Check every value, and report all the problems at once. None means the default."""
+    values, problems = {}, []
+    for key, value in given.items():
+        if key not in TABLE:
+            problems.append(unknown_option(key))
+        elif value is not None and value != "":
+            try:
+                values[key] = TABLE[key]["convert"](value)
+            except ValueError as error:
+                problems.append(f"{key}: {error}")
+    options = Options(**values)
+    if options.gradlog_stop is not None and options.gradlog_stop < options.gradlog_start:
+        problems.append("gradlog_stop: must not come before gradlog_start")
+    if options.gradlog_probe_tgt and not options.gradlog_probe_src:
+        problems.append("gradlog_probe_tgt: needs gradlog_probe_src")
+    if problems:
+        raise UsageError(*problems)
+    return options

@@ -1,0 +1,151 @@
+"""The four parameter-shaped kinds, at the moments of a step when each can be seen."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from .capture.parameters import Parameters
+from .measure.parameters import Extra, Reading, cosines, gate_norms, ratios
+from .measure.statistics import dots, norms
+from .options import Options
+from .schedule import Due, Schedule
+from .store.tensor_files import dense_size
+from .store.writer import RunWriter
+
+
+def select(parameters: Parameters, options: Options) -> list[str]:
+    excluded = set(parameters.matching(options.gradlog_exclude))
+    included = parameters.matching(options.gradlog_include or ["*"])
+    return [name for name in included if name not in excluded]
+
+
+class Sampler:
+    """In each step call `see_gradients`, then `see_weights`, `see_applied` and `see_updates`."""
+
+    def __init__(
+        self, parameters: Parameters, options: Options, schedule: Schedule, writer: RunWriter
+    ) -> None:
+        self._parameters = parameters
+        self._options = options
+        self._schedule = schedule
+        self._writer = writer
+        self._selected = set(select(parameters, options))
+        self._gates = {n: gates for n, gates in parameters.gates.items() if n in self._selected}
+        self._step = 0
+        self._due = Due(False, False, False)
+        self._gradient_reading: Reading | None = None
+        self._weight_reading: Reading | None = None
+        self._weight_copy: dict[str, Tensor] = {}
+        self._gradient_copy: dict[str, Tensor] = {}
+        self._gradient_copy_norms: dict[str, float] = {}
+
+    def see_gradients(self, step: int, gradients: Mapping[str, Tensor]) -> Reading | None:
+        """Returns the reading if it took one, which saves the guard its own."""
+        options = self._options
+        self._step, self._due = step, self._schedule.parameters(step)
+        if self._due.tensors:  # All of a step's tensors, or none.
+            kinds = 2 * (options.log_gradients + options.log_updates)
+            self._writer.has_room(kinds * dense_size(self._chosen(self._parameters.tensors)))
+        reading = self._gradient_reading = None
+        if options.log_gradients:
+            reading = self._gradient_reading = self._read(gradients)
+            extras = {}
+            if reading and self._due.statistics and self._gradient_copy:
+                extras["cosine_prev"] = self._cosines(gradients, reading, sign=1)
+            self._write("grad", gradients, reading, extras)
+        if options.gradlog_cosines:
+            self._copy_gradients(gradients, reading)
+        return reading
+
+    def see_applied(self, factor: float | None) -> None:
+        """`factor` is given if the gradients are known to be `grad` times that one number."""
+        if not self._options.log_gradients or not any(self._due):
+            return
+        gradients, reading = self._parameters.gradients(), self._gradient_reading
+        # A tiny factor flushes values to zero, which scaling the statistics would not show.
+        if reading and factor is not None and factor > 1e-6:
+            self._write("applied_grad", gradients, reading.scaled(factor), {})
+        else:
+            self._write("applied_grad", gradients, self._read(gradients), {})
+
+    def see_weights(self) -> None:
+        if self._options.log_updates and any(self._due):
+            weights = self._parameters.tensors
+            self._weight_reading = self._read(weights)
+            self._write("weight", weights, self._weight_reading, {})
+            self._weight_copy = _copied(weights, self._weight_copy)
+
+    @torch.no_grad()
+    def see_updates(self) -> Extra:
+        """Returns the update ratios, if this step measured them."""
+        extras: dict[str, Extra] = {"ratio": {}}
+        if self._options.log_updates and any(self._due):
+            updates = self._weight_copy
+            for name, before in updates.items():
+                torch.sub(self._parameters.tensors[name], before, out=before)
+            reading = self._read(updates)
+            if reading and self._weight_reading and self._due.statistics:
+                below = self._weight_reading.norms()
+                extras["ratio"] = ratios(self._parameters.groups, reading.norms(), below)
+                if self._gradient_copy:
+                    extras["cosine_grad"] = self._cosines(updates, reading, sign=-1)
+            self._write("update", updates, reading, extras)
+            # Fresh pages cost more than the copy, so keep the buffer if it is needed at once.
+            if not any(self._schedule.parameters(self._step + 1)):
+                self._weight_copy = {}
+        return extras["ratio"]
+
+    def _read(self, tensors: Mapping[str, Tensor]) -> Reading | None:
+        if not (self._due.statistics or self._due.histograms):
+            return None
+        return Reading.of(tensors, self._selected, self._due.histograms)
+
+    def _write(
+        self,
+        kind: str,
+        tensors: Mapping[str, Tensor],
+        reading: Reading | None,
+        extras: Mapping[str, Extra],
+    ) -> None:
+        if reading:
+            wanted = extras if self._due.statistics else None
+            measurement = reading.measurement(self._parameters.groups, self._selected, wanted)
+            if kind == "grad" and self._due.statistics:
+                measurement.scalars += gate_norms(tensors, self._gates)
+            self._writer.write_measurement(self._step, kind, measurement)
+        if self._due.tensors:
+            self._writer.write_tensors(self._step, kind, self._chosen(tensors))
+
+    def _chosen(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in tensors.items() if name in self._selected}
+
+    def _cosines(self, tensors: Mapping[str, Tensor], reading: Reading, sign: int) -> Extra:
+        copy = self._gradient_copy
+        products = dots({name: (t, copy[name]) for name, t in tensors.items() if name in copy})
+        signed = {name: sign * product for name, product in products.items()}
+        return cosines(self._parameters.groups, signed, reading.norms(), self._gradient_copy_norms)
+
+    def _copy_gradients(self, gradients: Mapping[str, Tensor], reading: Reading | None) -> None:
+        """One copy serves this step's `cosine_grad` and the next step's `cosine_prev`."""
+        options, next_due = self._options, self._schedule.parameters(self._step + 1)
+        if not (
+            (options.log_updates and self._due.statistics)
+            or (options.log_gradients and next_due.statistics)
+        ):
+            self._gradient_copy = {}
+            return
+        self._gradient_copy = _copied(gradients, self._gradient_copy)
+        self._gradient_copy_norms = (
+            reading.norms() if reading else {n: v.value for n, v in norms(gradients).items()}
+        )
+
+
+def _copied(tensors: Mapping[str, Tensor], buffers: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Dense copies in fp32 or wider, in the old buffers where there are some."""
+    copies = {}
+    for name, tensor in tensors.items():
+        dtype = torch.promote_types(tensor.dtype, torch.float32)
+        dense = tensor.detach().to_dense()
+        copies[name] = buffers[name].copy_(dense) if name in buffers else dense.to(dtype, copy=True)
+    return copies

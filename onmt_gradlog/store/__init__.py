@@ -1,0 +1,1 @@
+"""The run folder and TensorBoard: writing, reading and exporting. See docs/run-folder.md."""

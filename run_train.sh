@@ -1,0 +1,42 @@
+#!/usr/bin/env bash
+# ./run_train.sh [flags]            trains the demo
+# ./run_train.sh my.yaml [flags]    trains your config, from your working folder
+set -euo pipefail
+
+if [[ ${1:-} == -config || ${1:-} == --config ]]; then
+    shift
+fi
+if [[ $# -gt 0 && $1 != -* && ! -f $1 ]]; then
+    echo "run_train.sh: there is no config file $1" >&2
+    exit 2
+fi
+# shellcheck source=scripts/environment.sh
+source "$(dirname "${BASH_SOURCE[0]}")/scripts/environment.sh"
+
+if [[ $# -eq 0 || $1 == -* ]]; then
+    cd "$ROOT"
+    set -- configs/demo.yaml "$@"
+fi
+for word in "$@"; do
+    if [[ $word == -h || $word == -help || $word == --help ]]; then
+        exec onmt-train-gradlog --help
+    fi
+done
+if grep -q runs/dates/ "$1" && [[ ! -d runs/dates ]]; then  # The corpus of the example configs.
+    python "$ROOT/scripts/dates.py" runs/dates
+fi
+
+places=$(python "$ROOT/scripts/prepare_run.py" -config "$@")
+status=0
+onmt-train-gradlog -config "$@" || status=$?
+
+# A run that stopped on a non-finite gradient (3) is the one most worth a look.
+if [[ -n $places && ($status -eq 0 || $status -eq 3) ]]; then
+    { read -r run && read -r events; } <<<"$places"
+    echo
+    onmt-gradlog show "$run"
+    echo
+    printf 'For TensorBoard, run: %q --logdir %q\n' "$VENV/bin/tensorboard" "$events"
+    onmt-gradlog report "$run"
+fi
+exit "$status"

@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# tests/run.sh            every test on OpenNMT-py 3.5.1, then the core ones on each older release
+# tests/run.sh ARGS...    pytest with these arguments, on 3.5.1
+set -euo pipefail
+# shellcheck source=scripts/environment.sh
+source "$(dirname "${BASH_SOURCE[0]}")/../scripts/environment.sh"
+cd "$ROOT"
+need test
+
+older=(3.4.3 3.1.1 3.0.4 2.3.0)
+export GRADLOG_RELEASES=$VENV/releases
+for release in "${older[@]}"; do
+    packages=("OpenNMT-py==$release")
+    [[ $release == 2.* ]] && packages+=(torchtext==0.5.0)
+    once "OpenNMT-py-$release" /dev/null \
+        pip_install --no-deps --upgrade --target "$GRADLOG_RELEASES/$release" "${packages[@]}"
+done
+
+if [[ $# -gt 0 ]]; then
+    exec python -m pytest "$@"
+fi
+python -m pytest -q -n auto --maxprocesses 8
+for release in "${older[@]}"; do
+    echo "OpenNMT-py $release"
+    PYTHONPATH=$GRADLOG_RELEASES/$release python -m pytest -q -n auto --maxprocesses 8 -m core
+done
