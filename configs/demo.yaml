@@ -36,10 +36,10 @@ dropout: 0.1
 
 optim: adam
 learning_rate: 0.005
-start_decay_steps: 600
+start_decay_steps: 500
 decay_steps: 150
 batch_size: 64
-train_steps: 1000
-valid_steps: 500
-save_checkpoint_steps: 500
+train_steps: 800
+valid_steps: 400
+save_checkpoint_steps: 400
 report_every: 100

@@ -47,7 +47,9 @@ def main() -> None:
     if parsed.options.active:
         folder = os.path.abspath(parsed.options.gradlog_dir or f"{opt.save_model}_gradlog")
         print(folder)
-        print(os.path.abspath(opt.tensorboard_log_dir) if opt.tensorboard else f"{folder}/tensorboard")
+        print(
+            os.path.abspath(opt.tensorboard_log_dir) if opt.tensorboard else f"{folder}/tensorboard"
+        )
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ function section(id, isRecorded, fill) {
 
 function draw(id, traces, layout) {
   const base = { height: 300, margin: { l: 50, r: 10, t: 30, b: 45 }, font: { size: 12 } };
-  const config = { displaylogo: false, responsive: true, modeBarButtonsToRemove: ["sendChartToCloud"] };
+  const config = { displaylogo: false, responsive: true, modeBarButtons: [["toImage", "resetScale2d"]] };
   Plotly.react(id, traces, { ...base, ...layout }, config);
 }
 
@@ -42,7 +42,7 @@ function interactive(id, redraw) {
 }
 
 const title = (text) => ({ title: { text } });
-const heading = (text) => ({ title: { text, font: { size: 14 } } });
+const heading = (text) => ({ title: { text, font: { size: 14 }, x: 0, xref: "paper" } });
 const logAxis = { type: "log", exponentformat: "e" };
 
 // Ticks by position, since a sentence may repeat a token.
@@ -53,6 +53,13 @@ const labelledAxis = (labels) => ({
   automargin: true,
   showgrid: false,
   zeroline: false,
+});
+
+const rowsLayout = (names, xaxis) => ({
+  height: 90 + 14 * Math.max(names.length, 6),
+  margin: { t: 28, b: 45 },
+  xaxis: { ...xaxis, showgrid: false, zeroline: false },
+  yaxis: { ...labelledAxis(names), autorange: "reversed", tickfont: { size: 11 } },
 });
 
 function showFindings() {
@@ -98,12 +105,7 @@ function showHeatMap(id, { names, steps, values, merged }) {
     type: "heatmap", x: steps, z, customdata: values, colorscale: "Viridis", hoverongaps: false,
     colorbar: { thickness: 12, tickvals: powers, ticktext: powers.map((power) => `1e${power}`) },
     hovertemplate: "%{y}<br>step %{x}: %{customdata:.4g}<extra></extra>",
-  }], {
-    height: 90 + 15 * Math.max(names.length, 6),
-    margin: { t: 10, b: 45 },
-    xaxis: { ...title("step"), ...(steps.length === 1 && { tickvals: steps }) },
-    yaxis: { ...labelledAxis(names), autorange: "reversed", tickfont: { size: 11 } },
-  });
+  }], rowsLayout(names, { ...title("step"), ...(steps.length === 1 && { tickvals: steps }) }));
 }
 
 function showFlow() {
@@ -119,25 +121,23 @@ function showFlow() {
   });
 }
 
-const layerOf = (name) => name.slice(0, name.lastIndexOf("."));
-const signalOf = (name) => name.slice(name.lastIndexOf(".") + 1);
-
 function showSaturation() {
   const step = choose("saturation-step", data.saturation.map((entry) => entry.step), { last: true });
   const { gates } = data.saturation.find((entry) => entry.step === step);
-  const layer = choose("saturation-layer", unique(Object.keys(gates).map(layerOf)));
-  const traces = Object.keys(gates).filter((name) => layerOf(name) === layer).map((name) => ({
-    name: signalOf(name), x: gates[name].low, y: gates[name].high, mode: "markers", opacity: 0.65,
-    hovertemplate: "unit %{pointNumber}: %{x:.0%} shut, %{y:.0%} open",
-  }));
-  const share = { range: [-0.03, 1.03], tickformat: ".0%", automargin: true };
-  draw("saturation-chart", traces, {
-    height: 340,
-    showlegend: true,
-    xaxis: { ...title("tokens at which the gate is under 0.1"), ...share },
-    yaxis: { ...title("over 0.9"), ...share },
-  });
+  const ends = { either: ["low", "high"], shut: ["low"], open: ["high"] };
+  const counted = ends[choose("saturation-end", Object.keys(ends))];
+  const z = Object.values(gates).map((gate) =>
+    gate.low.map((_, unit) => counted.reduce((sum, end) => sum + gate[end][unit], 0)),
+  );
+  draw("saturation-chart", [{
+    type: "heatmap", z, zmin: 0, zmax: 1, colorscale: [[0, "#f1f5f9"], [1, "#c2410c"]], hoverongaps: false,
+    colorbar: { thickness: 12, tickformat: ".0%" },
+    hovertemplate: "%{y}, unit %{x}: %{z:.0%}<extra></extra>",
+  }], rowsLayout(Object.keys(gates), title("unit")));
 }
+
+const layerOf = (name) => name.slice(0, name.lastIndexOf("."));
+const signalOf = (name) => name.slice(name.lastIndexOf(".") + 1);
 
 function matrix({ shape: [rows, columns], data: encoded }) {
   const values = new Float32Array(Uint8Array.from(atob(encoded), (c) => c.charCodeAt(0)).buffer);
