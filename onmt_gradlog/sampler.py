@@ -63,8 +63,9 @@ class Sampler:
         if not self._options.log_gradients or not any(self._due):
             return
         gradients, reading = self._parameters.gradients(), self._gradient_reading
-        # A tiny factor flushes values to zero, which scaling the statistics would not show.
-        if reading and factor is not None and factor > 1e-6:
+        # Scaling the statistics cannot show what half precision or a tiny factor rounds away.
+        precise = all(grad.element_size() >= 4 for grad in gradients.values())
+        if reading and factor is not None and (factor == 1 or (precise and factor > 1e-6)):
             self._write("applied_grad", gradients, reading.scaled(factor), {})
         else:
             self._write("applied_grad", gradients, self._read(gradients), {})

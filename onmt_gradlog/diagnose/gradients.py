@@ -11,11 +11,11 @@ from ..records import Finding, StepRow
 from .streaks import Streaks
 
 WINDOW = 50
-NORM_SPIKE = 10
+NORM_SPIKE = 25  # Healthy RNN runs reach 14, from sentence lengths and short-lived bursts.
 LOSS_SPIKE = 3
 HARD_CLIP = 0.05
 VANISHED_RMS = 1e-7  # The level that Amazon SageMaker Debugger uses for the mean magnitude.
-VANISHED_SHARE = 1e-7
+VANISHED_SHARE = 1e-6
 VANISHED_STEPS = 20
 SILENT_STEPS = 10
 

@@ -31,7 +31,11 @@ def parse(parser: Any, argv: Sequence[str]) -> Config:
     keys.check_flags(argv)
     _add_options(parser)
     reader = _FileReader(parser._config_file_parser.parse, keys)
-    with shadow(parser._config_file_parser, parse=reader.parse):
+
+    def refuse(message: str) -> None:  # In place of three screens of usage.
+        raise UsageError(*keys.problems or [message])
+
+    with shadow(parser._config_file_parser, parse=reader.parse), shadow(parser, error=refuse):
         opt, _ = parser.parse_known_args(list(argv))
     try:
         options = parse_options({key: vars(opt).pop(key) for key in TABLE})

@@ -6,7 +6,7 @@ from argparse import ArgumentParser
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ..messages import nearest
+from ..messages import listed, nearest
 from ..options import TABLE, unknown_option
 from . import release
 
@@ -59,7 +59,9 @@ class KeyCheck:
         if completions := [name for name in self._actions if name.startswith(key)]:
             if len(completions) == 1:
                 self.warnings.append(f"OpenNMT reads {key} as {completions[0]}")
-            return True
+                return True
+            self.problems.append(f"{key} is ambiguous to OpenNMT: {listed(completions)}")
+            return False
         hint = ""
         if key in release.RENAMED_KEYS:
             hint = f"; it reads {release.RENAMED_KEYS[key]} instead"

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from numpy import ndarray
 from safetensors import SafetensorError, safe_open
 
 from ..errors import RunError
@@ -37,18 +38,16 @@ _TYPE_CODES = {
 }
 
 
-def dense_size(tensors: Mapping[str, Tensor]) -> int:
-    return sum(math.prod(tensor.shape) * tensor.element_size() for tensor in tensors.values())
+def dense_size(tensors: Mapping[str, Tensor | ndarray]) -> int:
+    return sum(math.prod(tensor.shape) * tensor.itemsize for tensor in tensors.values())
 
 
 def save(
-    path: Path, tensors: Mapping[str, Tensor], about: Any = None, durable: bool = False
+    path: Path, tensors: Mapping[str, Tensor | ndarray], about: Any = None, durable: bool = False
 ) -> None:
     """`about` is anything that JSON can hold; `opened` gives it back."""
-    import torch
-
     # Wide types first, so that every tensor is aligned.
-    ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)
     header: dict[str, Any] = {"__metadata__": {"about": json.dumps(about)}}
     offset = 0
     for name, tensor in ordered:
@@ -61,10 +60,17 @@ def save(
     with whole_or_absent(path, durable) as file:
         file.write(struct.pack("<Q", len(encoded)) + encoded)
         for _, tensor in ordered:
-            if tensor.numel():
-                flat = tensor.detach().to_dense().cpu().contiguous()
-                flat = flat.as_strided((flat.numel(),), (1,))
-                file.write(flat.view(torch.uint8).numpy().data)
+            file.write(tensor.tobytes() if isinstance(tensor, ndarray) else _bytes(tensor))
+
+
+def _bytes(tensor: Tensor) -> memoryview | bytes:
+    import torch  # Not at the top: reading histograms must not load it.
+
+    if not tensor.numel():
+        return b""
+    dense = tensor.detach().to_dense().contiguous()
+    flat = dense.as_strided((dense.numel(),), (1,))
+    return flat.view(torch.uint8).numpy(force=True).data
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from io import FileIO
 from pathlib import Path
 from typing import Any
 
-import torch
+from numpy import ndarray
 from torch import Tensor
 
 from ..errors import UsageError
@@ -79,8 +79,8 @@ class RunWriter:
     def write_measurement(self, step: int, kind: str, measurement: Measurement) -> None:
         arrays = {}
         for name, histogram in measurement.histograms.items():
-            arrays[f"{name}/edges"] = torch.from_numpy(histogram.edges)
-            arrays[f"{name}/counts"] = torch.from_numpy(histogram.counts)
+            arrays[f"{name}/edges"] = histogram.edges
+            arrays[f"{name}/counts"] = histogram.counts
         if arrays and not self._save(f"histograms/{step}.{kind}", arrays, copies=2):
             measurement = Measurement(measurement.scalars)
         if measurement.scalars:
@@ -147,7 +147,7 @@ class RunWriter:
         self._size += len(data)
 
     def _save(
-        self, name: str, tensors: Mapping[str, Tensor], about: Any = None, copies: int = 1
+        self, name: str, tensors: Mapping[str, Tensor | ndarray], about: Any = None, copies: int = 1
     ) -> bool:
         """`copies` is 2 for what TensorBoard will hold too."""
         header = sum(len(key) + 100 for key in tensors) + 2 * len(ascii(about))

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import signal
 import sys
 import traceback
 import warnings
@@ -29,6 +30,7 @@ class Process:
 
     def _run(self, function, folder):
         try:
+            signal.alarm(120)  # A hang fails its test instead of blocking the suite.
             os.chdir(folder)
             log = os.open(self.log_path, os.O_WRONLY | os.O_APPEND)
             os.dup2(log, 1)

@@ -1,0 +1,1 @@
+"""What recording costs, beside stock OpenNMT-py and the peers. See docs/performance.md."""

@@ -1,0 +1,48 @@
+import argparse
+import os
+import platform
+import tempfile
+from pathlib import Path
+
+from onmt_gradlog.cli import hide_opennmt_deprecations
+
+PARTS = ("steps", "runs", "growth", "folder")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="benchmarks/run.sh", description="What recording costs.")
+    parser.add_argument("--src", type=Path, help="a tokenised corpus (default: a generated one)")
+    parser.add_argument("--tgt", type=Path)
+    models = ["lstm", "small-lstm", "transformer"]
+    parser.add_argument("--models", nargs="+", choices=models, default=models)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--rounds", type=int, default=8, help="batches in the steps part")
+    parser.add_argument("--gpu", action="store_true", help="train on GPU 0")
+    args = parser.parse_args()
+    if bool(args.src) != bool(args.tgt) or not all(p.is_file() for p in (args.src, args.tgt) if p):
+        parser.error("--src and --tgt must name two files")
+    if args.rounds < 2:
+        parser.error("--rounds must be 2 or more")
+
+    hide_opennmt_deprecations()
+    import torch
+
+    from . import folder, runs, steps
+    from .workload import Workload
+
+    device = torch.cuda.get_device_name() if args.gpu else f"{os.cpu_count()} CPU cores"
+    print(f"torch {torch.__version__}, Python {platform.python_version()}, {device}")
+    with tempfile.TemporaryDirectory() as scratch:
+        workload = Workload(Path(scratch), args.src, args.tgt, args.gpu)
+        for model in args.models if "steps" in args.parts else ():
+            steps.measure(workload, model, args.rounds)
+        if "runs" in args.parts:
+            runs.compare(workload, args.models[0])
+        if "growth" in args.parts:
+            runs.growth(workload)
+        if "folder" in args.parts:
+            folder.measure(workload, args.models[0])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,203 @@
+"""Killed jobs, full disks and launches that collide, each on a real process."""
+
+import os
+import random
+import resource
+import signal
+import stat
+import threading
+import time
+import zipfile
+
+import pytest
+
+from onmt_gradlog import open_run
+from tests.support import events
+from tests.support.plant import gradient_hook, on_trainer, one_nan
+from tests.support.project import EVERY_STEP, SWITCHES
+
+ENDLESS = {"train_steps": 100_000, "report_every": 1}
+
+
+def wait_for(process, text):
+    deadline = time.monotonic() + 120
+    while text not in process.log_path.read_text():
+        if time.monotonic() > deadline:
+            os.kill(process.pid, signal.SIGKILL)
+            pytest.fail(process.wait(None).log)
+        time.sleep(0.005)
+
+
+def last_whole_checkpoint(project):
+    paths = filter(zipfile.is_zipfile, project.folder.glob("model_step_*.pt"))
+    return max(int(path.stem.rpartition("_")[2]) for path in paths)
+
+
+def test_kill_9_at_random_moments(project):
+    generator, resume, checked = random.Random(0), {}, 0
+    keys = {**EVERY_STEP, "save_checkpoint_steps": 2, "gradlog_edits": [{"use": "grokfast"}]}
+    for _ in range(20):
+        process = project.launch("-config", project.config(**keys, **ENDLESS, **resume))
+        wait_for(process, "Start training loop" if resume else "Step  3/")
+        time.sleep(generator.uniform(0, 0.4))
+        os.kill(process.pid, signal.SIGKILL)
+        assert not process.wait(-signal.SIGKILL).lines("no state or history")
+
+        run, saved = project.run(), last_whole_checkpoint(project)
+        steps = run.steps()["step"].tolist()
+        assert steps == list(range(1, len(steps) + 1))
+        assert len(steps) >= saved
+        assert run.tensor_steps == run.state_steps == steps
+        assert run.scalars("update", "model", "norm")["step"].tolist() == steps
+        for step in steps[checked:]:
+            assert len(dict(run.tensors(step))) == 4 * 22
+            assert len(list(run.sentences(step))) >= 1
+            assert run.histogram(step, "update", "model")[1].sum() > 0
+        resume, checked = {"train_from": f"model_step_{saved}.pt"}, saved
+
+    project.train(**keys, **resume, train_steps=saved + 2)
+    expected = list(range(1, saved + 3))
+    assert run.steps()["step"].tolist() == expected
+    assert events.dashboard_steps(run.path / "tensorboard", "grad_norm/model") == expected
+    assert [
+        e.step for e in events.read(run.path / "tensorboard").Scalars("grad_norm/model")
+    ] == expected
+
+
+@pytest.mark.parametrize(("sent", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, -15)])
+def test_a_signal_loses_no_finished_step(project, sent, code):
+    def interruptible():  # A shell starts background jobs with SIGINT ignored.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    config = project.config(log_gradients=True, gradlog_every=1, **ENDLESS)
+    process = project.launch("-config", config, prepare=interruptible)
+    wait_for(process, "Step  5/")
+    os.kill(process.pid, sent)
+    result = process.wait(code)
+    finished, run = len(result.lines("INFO] Step ")), project.run()
+    assert len(run.steps()) >= finished >= 5
+    assert len(events.read(run.path / "tensorboard").Scalars("grad_norm/model")) >= finished
+    assert "Traceback" not in result.log
+
+
+def fill_the_disk_under(pattern):
+    """From step 2 on, writes to that open file meet the kernel's own ENOSPC."""
+
+    def change(trainer):
+        def redirect(*_):
+            for descriptor in (
+                os.listdir("/proc/self/fd") if trainer.optim.training_step == 2 else ()
+            ):
+                if pattern in os.path.realpath(f"/proc/self/fd/{descriptor}"):
+                    os.dup2(os.open("/dev/full", os.O_WRONLY), int(descriptor))
+
+        trainer.model.register_forward_hook(redirect)
+
+    return change
+
+
+def limit_file_size(trainer):
+    def limit(*_):
+        _, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
+        during = trainer.optim.training_step == 2
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000 if during else hard, hard))
+
+    trainer.model.register_forward_hook(limit)
+
+
+needs_dev_full = pytest.mark.skipif(
+    not os.path.exists("/dev/full"), reason="needs Linux's /dev/full"
+)
+
+
+@needs_dev_full
+@pytest.mark.parametrize(
+    "fault",
+    [fill_the_disk_under("steps.tsv"), fill_the_disk_under("tfevents"), limit_file_size],
+    ids=["table", "tensorboard", "half-a-tensor-file"],
+)
+def test_a_failing_writer_costs_only_the_record(project, fault):
+    result = project.train(**EVERY_STEP, prepare=on_trainer(fault))
+    project.stock()
+    project.assert_same_weights()
+    (warning,) = result.lines("WARNING")
+    assert "gradlog has stopped recording (OSError" in warning
+    run = project.run()
+    assert run.steps()["step"].tolist() == run.tensor_steps == run.state_steps == [1]
+    assert list(run.path.rglob("*.partial")) == []
+
+
+@needs_dev_full
+def test_edits_and_the_guard_outlive_the_record(project):
+    keys = {"gradlog_edits": [{"use": "grokfast"}], "train_steps": 6, "expect": 3}
+    nan = gradient_hook("generator.bias", [5], one_nan)
+    result = project.train(**keys, prepare=on_trainer(fill_the_disk_under("steps.tsv"), nan))
+    project.train(name="healthy", **keys, prepare=on_trainer(nan))
+    project.assert_same_weights("model", "healthy", step=4)
+    assert result.lines("gradlog finding: nonfinite at step 5")
+
+
+def test_a_slow_disk_has_no_queue_to_grow(project):
+    def slow_disk(trainer):
+        replace, threads = os.replace, threading.active_count()
+        os.replace = lambda *paths: (time.sleep(0.01), replace(*paths))
+
+        def check(*_):
+            assert project.run().tensor_steps == list(range(1, trainer.optim.training_step))
+            assert threading.active_count() == threads
+
+        trainer.model.register_forward_pre_hook(check)
+
+    project.train(**EVERY_STEP, prepare=on_trainer(slow_disk))
+    assert project.run().tensor_steps == [1, 2, 3]
+
+
+def test_max_gb_holds_across_launches(project):
+    keys = {**EVERY_STEP, "gradlog_histogram_every": 0, "gradlog_max_gb": 0.002}
+    first = project.train(**keys, train_steps=8)
+    second = project.train(**keys, train_steps=10, train_from="model_step_8.pt")
+    assert len(first.lines("would pass gradlog_max_gb")) == len(second.lines("would pass")) == 1
+    run = project.run()
+    assert 0 < len(run.tensor_steps) < 8
+    assert all(len(run.tensors(step)) == 4 * 22 for step in run.tensor_steps)
+    assert max(run.state_steps) < 8
+    assert sum(path.stat().st_size for path in run.path.rglob("*.safetensors")) < 2e6
+    for kind in ("grad", "state"):
+        assert run.scalars(kind)["step"].unique().tolist() == list(range(1, 11))
+
+
+def test_two_launches_cannot_share_a_folder(project):
+    project.stock()
+    first = project.launch("-config", project.config(log_gradients=True, **ENDLESS))
+    try:
+        wait_for(first, "Step  2/")
+        second = {"name": "second", "gradlog_dir": "model_gradlog", **SWITCHES, "expect": 2}
+        for keys in ({}, {"train_from": "stock_step_3.pt", "train_steps": 5}):
+            assert project.train(**second, **keys).lines("is in use by another launch")
+        assert project.command("report", "model_gradlog").lines("Wrote")  # A run in progress.
+    finally:
+        os.kill(first.pid, signal.SIGKILL)
+        first.wait(None)
+    assert [path.name for path in project.folder.glob("model_gradlog*/launch*")] == [
+        "launch-0001-step-1"
+    ]
+
+
+def test_of_launches_that_start_together_no_records_mix(project):
+    configs = [
+        project.config(f"m{n}", gradlog_dir="shared", log_gradients=True, train_steps=10 + n)
+        for n in range(4)
+    ]
+    codes = [process.wait(None).code for process in [project.launch("-config", c) for c in configs]]
+    assert set(codes) <= {0, 2}
+    lengths = sorted(len(open_run(path).steps()) for path in project.folder.glob("shared*"))
+    assert lengths == [10 + n for n, code in enumerate(codes) if code == 0] != []
+
+
+@pytest.mark.parametrize("umask", [0o002, 0o077])
+def test_files_follow_the_umask(project, umask):
+    project.train(
+        **EVERY_STEP, gradlog_edits=[{"use": "grokfast"}], prepare=lambda: os.umask(umask)
+    )
+    for path in [*(project / "model_gradlog").rglob("*"), project / "model_step_3.pt.edits"]:
+        assert stat.S_IMODE(path.stat().st_mode) == (0o777 if path.is_dir() else 0o666) & ~umask

@@ -1,0 +1,139 @@
+"""Reading run folders: the fixture of format 1, damage, and folders that are no run."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from onmt_gradlog import GradlogError, open_run
+from onmt_gradlog.store.folder import DamageWarning
+from tests.support import slow
+from tests.support.project import ROOT
+
+FIXTURE = ROOT / "tests/fixtures/format-1"
+FIRST, SECOND = "launch-0001-step-1", "launch-0002-step-3"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(FIXTURE, tmp_path / "run")
+
+
+@pytest.mark.core
+def test_format_1_opens_whole(project):
+    """Never regenerate this fixture: it stands for the folders that users already have."""
+    run = open_run(FIXTURE)
+    steps = run.steps()
+    assert steps["step"].tolist() == [1, 2, 3, 4]  # Steps 3 to 5 of the first launch are hidden.
+    assert steps["skipped"].tolist() == [False, True, False, False]
+    assert (run.tensor_steps, run.state_steps) == ([1, 3], [1, 3])
+    assert [(f.rule, f.step, f.name) for f in run.findings()] == [
+        ("nonfinite", 2, "generator.bias")
+    ]
+
+    for step in run.tensor_steps:
+        assert len(run.tensors(step)) == 4
+        for key, tensor in run.tensors(step).items():
+            kind, name = key.split("/")
+            slow.assert_statistics(
+                slow.by_name(run.scalars(kind).query("step == @step"))[name], tensor
+            )
+            slow.assert_histogram(run.histogram(step, kind, name), tensor)
+        for source, kind in (("batch", "state"), ("probe", "probe")):
+            sentences = run.sentences(step, source)
+            dh = torch.cat([sentence.states["decoder.l0.dh"] for sentence in sentences])
+            assert len(dh) == sum(len(sentence.tgt) for sentence in sentences)
+            rms = run.scalars(kind, "decoder.l0.dh", "rms").query("step == @step")["value"].item()
+            assert rms == pytest.approx(dh.square().mean().sqrt().item())
+        assert run.flow(step).query("lag == 0")["sentences"].tolist() == [3, 3]
+    assert [sentence.line for sentence in run.sentences(3, "probe")] == [1, 2, 3]
+    assert project.command("report", FIXTURE, "-output", "report.html").lines("Wrote report.html")
+
+
+def test_filters_and_their_mistakes():
+    run = open_run(FIXTURE)
+    everything = run.scalars()
+    assert list(everything.columns) == ["step", "kind", "level", "name", "stat", "value"]
+    expected = everything.query("name.str.endswith('.rnn') and stat == 'ratio'")
+    assert run.scalars(name="*.rnn", stat="ratio").equals(expected.reset_index(drop=True))
+    assert len(expected) == 8
+    assert run.scalars("weight", stat="entropy").empty
+    assert run.flow(2).empty
+    with pytest.raises(GradlogError, match="kind must be one of grad, applied_grad"):
+        run.scalars("grads")
+    with pytest.raises(KeyError, match="see steps 1, 3"):
+        run.sentences(2)
+
+
+def test_a_torn_last_line_hides_only_its_step(folder):
+    table = folder / SECOND / "steps.tsv"
+    table.write_bytes(table.read_bytes()[:-7])
+    run = open_run(folder)
+    assert (
+        run.steps()["step"].tolist() == run.scalars("grad")["step"].unique().tolist() == [1, 2, 3]
+    )
+
+
+@pytest.mark.parametrize("rubbish", [b"\xff\xfe", b"\0" * 50, b"1\tgroup", b"x" + b"\t" * 10])
+def test_a_damaged_line_is_named_and_the_others_stay(folder, rubbish):
+    table = folder / FIRST / "grad.tsv"
+    lines = table.read_bytes().split(b"\n")
+    table.write_bytes(b"\n".join([lines[0], rubbish, *lines[2:]]))
+    with pytest.warns(DamageWarning, match="grad.tsv is damaged at line 2"):
+        found = open_run(folder).scalars("grad")
+    assert found.equals(open_run(FIXTURE).scalars("grad")[1:].reset_index(drop=True))
+
+
+def test_damaged_files_are_named_and_the_others_stay(folder, project):
+    for name in ("tensors/3.grad.safetensors", "launch.json", "../manifest.json"):
+        path = folder / SECOND / name
+        path.write_bytes(path.read_bytes()[:-9])
+    next(folder.glob(f"{SECOND}/sentences/3.batch.*")).write_bytes(b"rubbish")
+    with open(folder / FIRST / "findings.jsonl", "a") as findings:
+        findings.write("{rubbish\n")
+
+    with pytest.warns(DamageWarning, match="manifest.json is damaged"):
+        run = open_run(folder)
+    with pytest.warns(DamageWarning, match="3.grad.safetensors is damaged"):
+        tensors = run.tensors(3)
+    assert sorted(key.split("/")[0] for key in tensors) == ["applied_grad", "update", "weight"]
+    with pytest.raises(GradlogError, match=r"3\.batch\.0-2\.safetensors is damaged"):
+        run.sentences(3)[0]
+    assert len(list(run.sentences(3, "probe"))) == 3
+    shown = project.command("show", folder)
+    assert shown.lines("findings.jsonl is damaged at line 2")
+    assert shown.lines("nonfinite at step 2")
+    assert project.command("report", folder).lines("3.batch.0-2.safetensors is damaged")
+
+
+def test_what_is_not_a_readable_run_says_which(folder, project):
+    assert project.command("show", "absent", expect=2).lines("absent does not exist")
+    assert project.command("show", "train.src", expect=2).lines("is a file, not a run folder")
+    assert project.command("report", ".", expect=2).lines("did you mean run?")
+    (folder / "manifest.json").write_text(json.dumps({"format": "onmt-gradlog", "version": 2}))
+    assert project.command("show", folder, expect=2).lines("the newer format version 2")
+    project.stock()
+    resume = {"train_from": "stock_step_3.pt", "log_gradients": True, "gradlog_dir": "run"}
+    assert project.train(**resume, expect=2).lines("the newer format version 2")
+
+
+def test_a_launch_that_finished_no_step_can_be_shown(folder, project):
+    shutil.rmtree(folder / SECOND)
+    (folder / FIRST / "steps.tsv").write_text("")
+    assert project.command("show", folder).lines("none finished yet")
+    assert project.command("report", folder).lines("Wrote")
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["show", str(FIXTURE)]])
+def test_help_and_show_import_neither_torch_nor_opennmt(arguments):
+    script = """
+import atexit, sys
+atexit.register(lambda: print("HEAVY", sorted({"torch", "onmt"} & sys.modules.keys())))
+from onmt_gradlog.cli.main import main
+main()
+"""
+    output = subprocess.check_output([sys.executable, "-c", script, *arguments], text=True)
+    assert output.endswith("HEAVY []\n")
