@@ -143,7 +143,7 @@ def _cases(
 
 
 def _report(title: str, samples: dict[str, list[tuple[float, float, float]]]) -> None:
-    stock = [whole for whole, _, _ in samples.pop("stock")]
+    stock, _, idle = map(list, zip(*samples.pop("stock"), strict=True))
     sorts = [(samples[f"defaults: {sort}"], share) for sort, (_, share) in DEFAULT_STEPS.items()]
     samples["defaults"] = [
         (a, b, c)
@@ -161,11 +161,10 @@ def _report(title: str, samples: dict[str, list[tuple[float, float, float]]]) ->
         *[*OURS, *PEERS][1:],
     ):
         whole, own, background = map(list, zip(*samples[name], strict=True))
-        share = (mean(own) + mean(background)) / mean(stock)
+        behind = max(0.0, mean(background) - mean(idle))  # wandb's service ticks in every case.
+        share = (mean(own) + behind) / mean(stock)
         added = [ours - theirs for ours, theirs in zip(whole, stock, strict=True)]
-        rows.append(
-            [name, spread(own), f"{1000 * mean(background):.1f}", f"{share:.2%}", spread(added)]
-        )
+        rows.append([name, spread(own), f"{1000 * behind:.1f}", f"{share:.2%}", spread(added)])
     print_table(
         f"{title}: a stock step takes {spread(stock)} ms (mean ± SD over {len(stock)} batches)",
         ["Case", "Own work, ms", "Background, ms", "Over stock", "Whole step less stock's, ms"],

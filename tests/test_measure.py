@@ -55,7 +55,9 @@ def test_values_on_the_edges_of_bins():
 
 
 def test_sparse_with_repeated_rows_and_strided_tensors():
-    sparse = torch.sparse_coo_tensor([[1, 4, 1]], torch.arange(9.0).view(3, 3) - 2, (6, 3))
+    sparse = torch.sparse_coo_tensor(
+        [[1, 4, 1]], torch.arange(9.0).view(3, 3) - 2, (6, 3), check_invariants=True
+    )
     check(sparse)
     check(torch.arange(12.0).view(3, 4).T)
     dense = torch.arange(18.0).view(6, 3)

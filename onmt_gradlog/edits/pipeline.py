@@ -98,4 +98,6 @@ def _sparse_like(edited: Tensor, original: Tensor) -> Tensor:
     """Sparse optimizers step the rows that are stored, so the original ones stay, even if 0."""
     stored = edited.ne(0).reshape(*edited.shape[: original.sparse_dim()], -1).any(dim=-1)
     stored[tuple(original.coalesce().indices())] = True
-    return torch.sparse_coo_tensor(stored.nonzero().T, edited[stored], edited.shape)
+    return torch.sparse_coo_tensor(
+        stored.nonzero().T, edited[stored], edited.shape, check_invariants=True
+    )

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..records import Histogram
-from .pieces import implicit_zeros, pieces, stored_values
+from .pieces import implicit_zeros, pieces, stored_values, without_zero_blocks
 from .statistics import Summary
 
 _SHIFT = 20
@@ -21,7 +21,6 @@ _NEGATIVE = _CODES // 2  # The first code with the sign bit set.
 _FINITE = _NEGATIVE - 8  # The codes from here to the next sign are infinity and NaN.
 # Magnitudes more than 24 powers of two under the largest share the bin around zero.
 _KEPT = 24 * 8
-_PIECE = 1 << 18  # The codes of a piece stay in cache between the shift and the count.
 _LOWER_BOUNDS = (np.arange(_FINITE + 1, dtype=np.uint32) << _SHIFT).view(np.float32)
 
 
@@ -37,11 +36,14 @@ def count_bins(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
 def _count(tensor: Tensor) -> Tensor:
     values = stored_values(tensor)
     counts = torch.zeros(_CODES, dtype=torch.int64, device=values.device)
-    for piece in pieces(values, _PIECE if values.is_cpu else None):
+    zeros = implicit_zeros(tensor, values)
+    for whole in pieces(values):
+        piece = without_zero_blocks(whole)
+        zeros += len(whole) - len(piece)
         codes = _as_float32(piece).view(torch.int32) >> _SHIFT
         counts += torch.bincount(codes.bitwise_and_(_CODES - 1), minlength=_CODES)
-    if tensor.is_sparse:
-        counts[0] += implicit_zeros(tensor, values)
+    if zeros:
+        counts[0] += zeros
     return counts
 
 

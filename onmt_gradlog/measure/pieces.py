@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 # Bounds every temporary. A GPU gets larger pieces, because each one costs kernel launches.
 CPU_PIECE, DEVICE_PIECE = 1 << 20, 1 << 23
+_BLOCK = 512
+_SAMPLE_STRIDE = 4099  # A prime, so that it does not fall in step with the rows.
 
 
 def stored_values(tensor: Tensor) -> Tensor:
@@ -29,6 +32,21 @@ def pieces(values: Tensor, size: int | None = None) -> Iterator[Tensor]:
     for start in range(0, len(values), size):
         piece = values if len(values) <= size else values[start : start + size]
         yield piece if piece.dtype in (torch.float32, torch.float64) else piece.float()
+
+
+def without_zero_blocks(piece: Tensor) -> Tensor:
+    """An embedding's gradient is zeros but for a few rows, and one fast read can drop those.
+
+    A sample decides only whether that read is worth it; whatever is dropped is exactly zero.
+    """
+    if not piece.is_cpu or len(piece) < 64 * _BLOCK or len(piece) % _BLOCK or piece.stride(0) != 1:
+        return piece
+    sample = piece.numpy()[::_SAMPLE_STRIDE]
+    if 2 * np.count_nonzero(sample) > len(sample):
+        return piece
+    blocks = piece.view(-1, _BLOCK)
+    filled = np.flatnonzero(blocks.view(torch.uint8).amax(dim=1).numpy())
+    return blocks.index_select(0, torch.from_numpy(filled)).view(-1)
 
 
 def to_host(scalars: Sequence[Tensor]) -> list[float]:

@@ -9,11 +9,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from .pieces import implicit_zeros, pieces, stored_values, to_host
+from .pieces import implicit_zeros, pieces, stored_values, to_host, without_zero_blocks
 
 # One fp32 sum over 32M squares is 0.2% off; rows of this length, joined in float64, are exact.
 _ROW = 1024
@@ -111,11 +112,15 @@ def summarize(tensors: Mapping[str, Tensor]) -> dict[str, Summary]:
     summaries, sizes, reductions = {}, [], []
     for name, tensor in tensors.items():
         values = stored_values(tensor)
-        absent = implicit_zeros(tensor, values)
-        summaries[name] = _constant(0.0, absent)
-        for piece in pieces(values):
-            sizes.append((name, len(piece)))
-            reductions += [_fast_norm(piece), piece.sum(), *piece.aminmax(), piece.count_nonzero()]
+        zeros = implicit_zeros(tensor, values)
+        for whole in pieces(values):
+            piece = without_zero_blocks(whole)
+            zeros += len(whole) - len(piece)
+            if len(piece):  # The first of these reads the piece from memory, the rest from cache.
+                sizes.append((name, len(piece)))
+                reductions += [_fast_norm(piece), piece.sum(), piece.amin(), piece.amax()]
+                reductions.append(_count_zeros(piece))
+        summaries[name] = _constant(0.0, zeros)
 
     host, doubtful = to_host(reductions), set()
     for index, (name, size) in enumerate(sizes):
@@ -152,6 +157,12 @@ def _fast_norm(piece: Tensor) -> Tensor:
     return vector_norm(torch.cat([piece[:rest], rows]), dtype=torch.float64)
 
 
+def _count_zeros(piece: Tensor) -> Tensor:
+    if piece.is_cpu:  # NumPy takes half the time.
+        return torch.tensor(np.count_nonzero(piece.numpy() == 0))
+    return len(piece) - piece.count_nonzero()
+
+
 def _constant(value: float, count: int) -> Summary:
     if not count:
         return Summary()
@@ -160,7 +171,7 @@ def _constant(value: float, count: int) -> Summary:
 
 
 def _from_fast_pass(
-    count: int, norm: float, total: float, low: float, high: float, nonzero: float
+    count: int, norm: float, total: float, low: float, high: float, zeros: float
 ) -> Summary | None:
     if low == high and math.isfinite(low):
         return _constant(low, count)
@@ -169,7 +180,7 @@ def _from_fast_pass(
     deviations = norm * norm - total * total / count
     if deviations < _SMALLEST_TRUSTED_VARIANCE * norm * norm:
         return None
-    return Summary(count, norm, total / count, deviations**0.5, low, high, count - int(nonzero))
+    return Summary(count, norm, total / count, deviations**0.5, low, high, int(zeros))
 
 
 def _summarize_carefully(tensors: Mapping[str, Tensor]) -> dict[str, Summary]:
