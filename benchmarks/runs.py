@@ -4,6 +4,7 @@ import itertools
 import random
 import shutil
 from statistics import mean
+from typing import Any
 
 from scripts import dates
 
@@ -55,7 +56,7 @@ def growth(workload: Workload) -> None:
 
     rows.append(["trace with targets, 1,000 and 10,000 lines"])
     for name in ("few", "all"):
-        flags = {
+        flags: dict[str, Any] = {
             "-model": config.parent / "model_step_2000.pt",
             "-src": folder / f"src-{name}.txt",
             "-tgt": folder / f"tgt-{name}.txt",

@@ -94,7 +94,7 @@ class _Seam:
     ) -> None:
         self._recorder = recorder
         self._optimizer = optimizer
-        self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        self._scaler: Any = scaler if scaler is not None and scaler.is_enabled() else None
         self._max_grad_norm = max_grad_norm
         self._plain_step: Callable[..., Any] = optimizer.step
         self._steps = 0

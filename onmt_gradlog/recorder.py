@@ -12,6 +12,7 @@ A seam drives each step like this, with gradients that are free of loss scaling:
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -35,6 +36,18 @@ from .records import STATE_KINDS, Finding, FlowRow, Sentence, StepRow
 from .sampler import Sampler, select
 from .schedule import Schedule
 from .store.writer import RunWriter
+
+
+@dataclass
+class _Step:
+    """What is known of the step in progress."""
+
+    row: StepRow
+    norms: dict[str, float] = field(default_factory=dict)
+    fault: Fault | None = None
+    # While the gradients still bear these stamps, they are `grad` times the clip factors.
+    stamps: list[tuple[int, int]] | None = None
+    factors: dict[int, float] = field(default_factory=dict)
 
 
 class Recorder:
@@ -64,6 +77,7 @@ class Recorder:
         self._known_findings: set[tuple[str, str]] = set()
         self._writer: RunWriter | None = None
         self._sampler: Sampler | None = None
+        self._now = _Step(StepRow(first_step))
 
     def open(self, command: str, tensorboard_dir: str | None = None) -> None:
         options, first_step = self.options, self.schedule.first_step
@@ -110,7 +124,7 @@ class Recorder:
 
     def begin(self, row: StepRow, scaled: bool = False, explain: Explain | None = None) -> bool:
         """Whether the update may go ahead. `scaled` says that a loss scaler is at work."""
-        self._row, self._factors = row, {}
+        now = self._now = _Step(row)
         gradients, reading = self.parameters.gradients(), None
         with self.failsafe():
             if self._sampler:
@@ -119,13 +133,14 @@ class Recorder:
             found = {name: Norm(s.norm, s.nonfinite) for name, s in reading.summaries.items()}
         else:
             found = norms(gradients)
-        self._norms = {name: norm.value for name, norm in found.items()}
-        self._fault = Fault(hit, overflow=scaled) if (hit := _hit(found)) else None
-        if self._fault is None:
-            row.grad_norm = total_norm(self._norms.values())
-            self._as_read = _stamps(gradients)
+        now.norms = {name: norm.value for name, norm in found.items()}
+        if hit := _hit(found):
+            now.fault = Fault(hit, overflow=scaled)
+        else:
+            row.grad_norm = total_norm(now.norms.values())
             self.edits.stage_history(gradients)
-            self._fault = self._edit(gradients)
+            now.fault = self._edit(gradients)
+            now.stamps = None if self.edits.stages else _stamps(gradients)
         proceed = self._judge(explain)
         row.skipped = not (proceed and gradients)
         with self.failsafe():
@@ -136,9 +151,9 @@ class Recorder:
     def revisit(self) -> bool:
         """Guard and edit a closure's further evaluation. Whether the step may go on."""
         gradients = self.parameters.gradients()
-        self._fault = Fault(hit) if (hit := _hit(norms(gradients))) else self._edit(gradients)
-        self._row.skipped = not self._judge(explain=None)
-        return not self._row.skipped
+        self._now.fault = Fault(hit) if (hit := _hit(norms(gradients))) else self._edit(gradients)
+        self._now.row.skipped = not self._judge(explain=None)
+        return not self._now.row.skipped
 
     def clip(
         self,
@@ -153,30 +168,32 @@ class Recorder:
         untouched = self._is_as_read()
         norm = using(params, max_norm, *args, **kwargs)
         factor = float((max_norm / (norm + 1e-6)).clamp(max=1.0))
-        if not factor >= self._row.clip_factor:  # Unlike min(), this keeps a NaN.
-            self._row.clip_factor = factor
+        if not factor >= self._now.row.clip_factor:  # Unlike min(), this keeps a NaN.
+            self._now.row.clip_factor = factor
         if untouched:
-            self._as_read = _stamps(self.parameters.gradients())
-            self._factors |= {id(p): factor * self._factors.get(id(p), 1.0) for p in params}
+            self._now.stamps = _stamps(self.parameters.gradients())
+            self._now.factors |= {id(p): factor * self._now.factors.get(id(p), 1.0) for p in params}
         return norm
 
     def consume(self) -> None:
         """Call just before the optimizer, since some overwrite the gradients."""
         with self.failsafe():
-            if self._sampler and any(self.schedule.parameters(self._row.step)):
+            if self._sampler and any(self.schedule.parameters(self._now.row.step)):
                 tensors = self.parameters.tensors
-                factors = {self._factors.get(id(tensors[name]), 1.0) for name in self._norms}
+                factors = {
+                    self._now.factors.get(id(tensors[name]), 1.0) for name in self._now.norms
+                }
                 known = len(factors) == 1 and self._is_as_read()
                 self._sampler.see_applied(factors.pop() if known else None)
 
     def end(self) -> None:
-        row, healthy = self._row, not (self._fault or self._row.skipped)
+        row, healthy = self._now.row, not (self._now.fault or self._now.row.skipped)
         if healthy:
             self._guard.passed(row.step, row.grad_norm)
             self.edits.commit_history()
         with self.failsafe():
             if healthy and self._speaks:
-                self.report(self._gradient_rules.after_step(row, self._norms))
+                self.report(self._gradient_rules.after_step(row, self._now.norms))
             ratios = self._sampler.see_updates() if self._sampler else {}
             if healthy and ratios:
                 self._judge_updates(ratios)
@@ -218,21 +235,21 @@ class Recorder:
     def _edit(self, gradients: Mapping[str, Tensor]) -> Fault | None:
         if not self.edits.stages:
             return None
-        hit = _hit(norms(self.edits.apply(self._row.step, gradients)))
+        hit = _hit(norms(self.edits.apply(self._now.row.step, gradients)))
         return Fault(hit, edits=self.edits.touching(list(hit))) if hit else None
 
     def _judge(self, explain: Explain | None) -> bool:
-        if self._fault is None:
+        if self._now.fault is None:
             return True
-        row = self._row
-        verdict, finding = self._guard.judge(row.step, self._fault, explain)
+        row = self._now.row
+        verdict, finding = self._guard.judge(row.step, self._now.fault, explain)
         self.report([finding] if finding else [])
         if verdict is Verdict.STOP:
             row.skipped = True
             with self.failsafe():
                 if self._writer:
                     self._writer.write_step(row)
-            first = next(iter(self._fault.hit))
+            first = next(iter(self._now.fault.hit))
             raise NonFiniteGradient(
                 f"stopped at step {row.step}: {first} has a non-finite gradient"
             )
@@ -246,13 +263,11 @@ class Recorder:
             if level == "parameter" and tensors[name].dim() > 1
         }
         whole = ratios.get(("group", "model"), math.nan)
-        self.report(self._sample_rules.after_update(self._row.step, matrices, whole))
+        self.report(self._sample_rules.after_update(self._now.row.step, matrices, whole))
 
     def _is_as_read(self) -> bool:
         """Whether nothing but our clipping has changed the gradients since `grad` was read."""
-        if self._fault or self.edits.stages:
-            return False
-        return self._as_read == _stamps(self.parameters.gradients())
+        return self._now.stamps == _stamps(self.parameters.gradients())
 
     def _stop_recording(self) -> None:
         if self._writer:

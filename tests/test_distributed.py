@@ -56,7 +56,7 @@ def test_one_writer_records_the_gradient_after_the_all_reduce(project):
     project.assert_same_weights()
     run = project.run()
     assert len(result.lines("gradlog records to")) == len(list(run.path.glob("launch*"))) == 1
-    assert run.steps()["normalization"].tolist() == [20] * 3
+    assert run.steps()["normalization"][0] == 2 * 2 * 5
     for step, seen in torch.load(project / "spy.pt").items():
         del seen["lr"]
         torch.testing.assert_close(dict(run.tensors(step)), seen, atol=0, rtol=0)

@@ -18,7 +18,7 @@ import torch
 def remember(grads, context):
     context.state["calls"] = context.state.get("calls", 0) + 1
     context.state.setdefault("half", torch.zeros(2, dtype=torch.bfloat16)).add_(1)
-    seen = {"history": dict(context.history), "state": context.state, "params": list(context.params)}
+    seen = {"history": {**context.history}, "state": context.state, "params": [*context.params]}
     torch.save(seen, f"seen-{context.step}.pt")
     for name in grads:
         grads[name] = grads[name] * 0.5
@@ -132,7 +132,6 @@ def test_ways_to_give_edits(project, form):
     assert len(project.run().steps()) == 3  # No log_* switch was needed.
 
 
-@pytest.mark.core
 def test_history_is_the_earlier_grads_across_a_resume(project):
     keys = {**TENSORS, "gradlog_edits": REMEMBER, "save_checkpoint_steps": 2, "keep_checkpoint": 2}
     result = project.train(**keys, train_steps=6)
@@ -152,6 +151,16 @@ def test_history_is_the_earlier_grads_across_a_resume(project):
             assert all(map(torch.equal, seen["history"][name], earlier))
         tensors = run.tensors(step)
         assert torch.equal(tensors[f"applied_grad/{name}"], tensors[f"grad/{name}"] / 2)
+
+
+@pytest.mark.core
+def test_state_comes_and_goes_with_the_checkpoints(project):
+    edits = [{"use": "own.py:remember"}]
+    keys = {"gradlog_edits": edits, "save_checkpoint_steps": 1, "keep_checkpoint": 1}
+    project.train(**keys)
+    assert [path.name for path in project.folder.glob("*.edits")] == ["model_step_3.pt.edits"]
+    project.train(**keys, train_from="model_step_3.pt", train_steps=4)
+    assert torch.load(project / "seen-4.pt")["state"]["calls"] == 4
 
 
 def test_edits_never_come_from_a_checkpoint(project):

@@ -159,7 +159,8 @@ def test_tokens_shapes_and_the_generators_input(project, model):
     sentences = run.sentences(2)
     for sentence in sentences:
         if model == "language-model":
-            assert sentence.src == ["<s>", *sentence.tgt[:-1]]
+            start = "<s>" if VERSION >= (3,) else "<unk>"  # 2.x leaves <s> out of its vocabulary.
+            assert sentence.src == [start, *sentence.tgt[:-1]]
         else:
             assert (" ".join(sentence.src), " ".join(sentence.tgt[:-1])) in project.pairs
         assert (sentence.tgt[-1], sentence.line) == ("</s>", None)

@@ -60,11 +60,12 @@ def test_alone_or_shuffled_and_against_a_plain_backward(project, model):
     project.stock(name="model", **MODELS[model])
     path = project / "model_step_3.pt"
     targets = SOURCES if model == "language-model" else TARGETS
+    start = ["<s>" if VERSION >= (3,) else "<unk>"] * (model == "language-model")
     order = random.Random(0).sample(range(9), 9)
     traced = trace(path, [SOURCES[i] for i in order], [targets[i] for i in order])
     for line, (index, sentence) in enumerate(zip(order, traced.sentences, strict=True), 1):
         assert sentence.line == line
-        assert sentence.src == ["<s>"] * (model == "language-model") + SOURCES[index].split()
+        assert sentence.src == start + SOURCES[index].split()
         assert sentence.tgt == [*targets[index].split(), "</s>"]
         if line % 2:
             (alone,) = trace(path, [SOURCES[index]], [targets[index]]).sentences
@@ -190,12 +191,15 @@ def test_the_checkpoints_tokenisation_is_applied(project, transform):
         project.write("codes", "#version: 0.2\ng r\ne r</w>\n")
         pieces = ["gr@@", "ö@@", "ß@@", "er"] * 2
         if transform == "onmt_tokenize":
+            keys = {"src_subword_type": "bpe", "tgt_subword_type": "bpe"}
             settings = {"mode": "aggressive", "joiner_annotate": True}
             pieces = pyonmttok.Tokenizer(bpe_model_path=str(model), **settings).tokenize(line)[0]
             for side in ("src", "tgt"):
-                keys |= {f"{side}_subword_type": "bpe", f"{side}_onmttok_kwargs": str(settings)}
+                keys |= {f"{side}_onmttok_kwargs": str(settings)}
+    corpus = {"path_src": "train.src", "path_tgt": "train.tgt"}
+    corpus["transforms"] = [transform, "filtertoolong"]
     files = {"src_subword_model": str(model), "tgt_subword_model": str(model)}
-    project.stock(name="model", transforms=[transform, "filtertoolong"], **files, **keys)
+    project.stock(name="model", data={"corpus": corpus}, **files, **keys)
     (sentence,) = trace(project / "model_step_3.pt", [line], [line]).sentences
     assert sentence.src == sentence.tgt[:-1] == pieces
     assert len(sentence.states["encoder.l0.h"]) == len(pieces) > 2

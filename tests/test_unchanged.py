@@ -61,7 +61,7 @@ def test_truncated_decoder_gives_a_record_per_chunk(project):
     run, made = project.run(), project.checkpoint("stock", last)["optim"]["training_step"] - 1
     assert run.steps()["step"].tolist() == run.state_steps == list(range(1, made + 1))
     first, second = run.sentences(1)[0], run.sentences(2)[0]
-    whole = [t.split() + ["</s>"] for s, t in project.pairs if s.split() == first.src][0]
+    whole = [*dict(project.pairs)[" ".join(first.src)].split(), "</s>"]
     assert second.src == first.src
     assert (first.tgt, second.tgt) == (whole[:3], whole[4:7])  # Stock drops a token between.
     assert len(second.states["decoder.l0.h"]) == len(second.tgt)

@@ -53,7 +53,6 @@ class Parameters:
             if isinstance(module, classes)
             for name, weight in module.named_parameters(recurse=False)
             if name.startswith(("weight_ih", "weight_hh"))
-            if weight.shape[0] == len(GATES[cell]) * module.hidden_size
         }
 
     def matching(self, globs: Sequence[str]) -> list[str]:

@@ -161,7 +161,7 @@ class Accumulation:
         if dropped := self._dropped + (self._pending is not None):
             message = (
                 f"OpenNMT ran out of memory and dropped {dropped} of this step's "
-                f"{len(self._batches)} batches, so their sentences taught nothing. Lower batch_size "
+                f"{len(self._batches)} batches, so they taught nothing. Lower batch_size "
                 "and raise accum_count, or remove long sentences with filtertoolong."
             )
             self._recorder.report([Finding("batch_dropped", step, "batch", message)])

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -158,13 +159,14 @@ class Evaluator:
 
     def _empty(self, example: Example, names: Sequence[str]) -> Sentence:
         """No rows, but the same names and widths as any other sentence."""
-        if not hasattr(self, "_widths"):
-            with self._isolated(), states_only(self._model), shadow(self, totals=Totals()):
-                features = [["."] * 2] * len(self._vocabs.get("src_feats", []))
-                stand_in = Example(0, ["."] * 2, ["."] * 2, features)
-                (sample,) = self._run([stand_in], self.names, self._backward)
-            self._widths = {name: state.shape[1] for name, state in sample.states.items()}
-            if "attention" in self._widths:
-                self._widths["attention"] = 0
         states = {n: torch.zeros(0, self._widths[n]) for n in names if n in self._widths}
         return Sentence([], [], example.line, states)
+
+    @cached_property
+    def _widths(self) -> dict[str, int]:
+        """The units of each state, from a pass over a stand-in that counts toward nothing."""
+        words = ["."] * 2
+        stand_in = Example(0, words, words, [words] * len(self._vocabs.get("src_feats", [])))
+        with self._isolated(), states_only(self._model), shadow(self, totals=Totals()):
+            (sample,) = self._run([stand_in], self.names, self._backward)
+        return {n: 0 if n == "attention" else state.shape[1] for n, state in sample.states.items()}

@@ -54,8 +54,8 @@ class Tokenizer:
             transforms = make_transforms(steady, get_transforms_cls(names), vocabs)
         except (OSError, ImportError, RuntimeError, ValueError) as error:
             raise UsageError(
-                f"cannot set up the model's tokenisation ({', '.join(names)}): {error}. Its subword "
-                "files must be where the training config named them, seen from this folder"
+                f"cannot set up the model's tokenisation ({', '.join(names)}): {error}. Its "
+                "subword files must be where the training config named them, seen from this folder"
             ) from error
         self._pipe = TransformPipe.build_from(list(transforms.values()))
 

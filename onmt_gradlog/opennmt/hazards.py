@@ -46,7 +46,7 @@ def known_crashes(opt: Namespace) -> Iterator[str]:
             f"decoder_type: {opt.decoder_type} cannot read encoder_type: {opt.encoder_type}; "
             "use the same type for both"
         )
-    if opt.report_every == 0 or (opt.valid_steps == 0 and not release.USES_TORCHTEXT):
+    if 0 in (opt.report_every, opt.valid_steps):
         yield "report_every and valid_steps are divisors; use a large number in place of 0"
     if opt.world_size > 1 and not _torch_can_use_numpy():
         yield "saving from several processes fails with this torch and NumPy; install 'numpy<2'"

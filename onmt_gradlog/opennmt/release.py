@@ -26,6 +26,8 @@ USES_TORCHTEXT = TIME_FIRST = VERSION < (3,)
 # The 2.x bridge reshapes across the batch, so a sentence's result depends on its neighbours.
 BRIDGE_MIXES_SENTENCES = VERSION < (3,)
 SPARSEMAX_LOSS_CRASHES = GATE_NEEDS_INPUT_FEED = VERSION >= (3,)
+# 3.0 starts its all-reduce and never waits for it, so each rank steps with whatever has arrived.
+ALL_REDUCE_RACES = VERSION[:2] == (3, 0)
 COPY_CHECKPOINTS_DO_NOT_LOAD = VERSION >= (3, 2)
 
 _SIZE_KEYS = {
@@ -176,6 +178,7 @@ def checkpoint_classes() -> list[Any]:
         "torchtext.vocab:Vocab",
         "torchtext.data.field:Field",
         "torchtext.data.field:RawField",
+        "torchtext.data.utils:_split_tokenizer",
         "onmt.inputters.inputter:AlignField",
         "onmt.inputters.inputter:make_src",
         "onmt.inputters.inputter:make_tgt",

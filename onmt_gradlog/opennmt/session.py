@@ -16,6 +16,8 @@ from ..messages import logger
 from ..options import OPEN_ENDED_STEPS, Options
 from ..peers import Peers
 from ..recorder import Recorder
+from ..shadow import shadow
+from . import release
 from .describe import GROUPS
 from .hazards import refuse_unrecordable
 from .sampling import StateSampling
@@ -51,6 +53,8 @@ class Session:
         with self.peers.failing_together():
             if self.peers.rank == 0:
                 self._open(trainer)
+        if self.peers.size > 1 and release.ALL_REDUCE_RACES:
+            self._wait_for_all_reduce()
         self._saving = Saving(saver, self.recorder, self.peers.rank == 0) if saver else None
         if self._saving:
             self._undo.enter_context(self._saving.attached())
@@ -88,6 +92,19 @@ class Session:
             self._undo.callback(stock_writer.flush)
         for gap in self.states.gaps if self.states else ():
             logger.info("gradlog: %s", gap)
+
+    def _wait_for_all_reduce(self) -> None:
+        """Without this there is no moment at which all the ranks hold the same `grad`."""
+        logger.warning("OpenNMT-py %s does not wait for its all-reduce; gradlog does", release.NAME)
+        plain = distributed.all_reduce
+
+        def all_reduce(*args: Any, **kwargs: Any) -> Any:
+            work = plain(*args, **kwargs)
+            if work is not None:
+                work.wait()
+            return work
+
+        self._undo.enter_context(shadow(distributed, all_reduce=all_reduce))
 
     def log_size_once(self, batches: Sequence[Any]) -> None:
         """Waits for the first batches, since the size of the states depends on their lengths."""
