@@ -1,0 +1,104 @@
+"""The manual's recipes run as written, and its tables match the code."""
+
+import os
+import re
+import shlex
+
+import pytest
+import torch
+import yaml
+
+from onmt_gradlog import open_run
+from onmt_gradlog.options import TABLE
+from tests.support.plant import gradient_hook, on_trainer, one_nan
+from tests.support.process import Process
+from tests.support.project import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def follow(project, heading, **train):
+    """YAML is trained, Python under a file name is saved, and all else is run. Returns the output."""
+    section = (ROOT / "docs/recipes.md").read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    output = ""
+    for language, code in re.findall(r"```(\w+)\n(.*?)```", section, re.DOTALL):
+        if language == "yaml":
+            project.train(**yaml.safe_load(code), **train)
+        elif language == "sh":
+            for line in code.splitlines():
+                program, *words = shlex.split(line, comments=True)
+                assert program == "onmt-gradlog"
+                output += project.command(*words).log
+        elif named := re.match(r"# (\w+\.py)\n", code):
+            project.write(named[1], code)
+        else:
+            output += Process(lambda code=code: exec(code, {}), project.folder).wait().log
+    return output
+
+
+@pytest.fixture
+def checkpoint(project):
+    project.stock()
+    os.rename(project / "stock_step_3.pt", project / "model_step_1000.pt")
+    for side in ("src", "tgt"):
+        project.write(f"test.{side}", project.read(f"probe.{side}"))
+
+
+def test_gradients_of_a_checkpoint(project, checkpoint):
+    output = follow(project, "Gradients of a checkpoint")
+    gradient = open_run(project / "traced").tensors(3)["grad/encoder.rnn.weight_hh_l0"]
+    assert str(gradient.norm()) in output
+
+
+def test_hidden_states(project, checkpoint):
+    output = follow(project, "Hidden states")
+    assert "torch.Size([3, 16])" in output
+    assert (project / "states.h5").exists()
+    assert str(project.run().sentences(1)[0].src) in output
+
+
+def test_the_real_update(project):
+    output = follow(project, "The real update")
+    tensors = project.run().tensors(1)
+    assert str(tensors["update/generator.weight"].abs().max()) in output
+    assert output.splitlines()[-1] == "[1.0, 1.9, 2.71]"  # 1 + 0.9 + 0.9², in steps of -lr · g.
+
+
+def test_edit_one_layer(project):
+    follow(project, "Edit one layer's gradient", log_gradients=True, max_grad_norm=0)
+    raw, applied = (
+        project.run().scalars(k, "encoder.rnn", "norm") for k in ("grad", "applied_grad")
+    )
+    assert (applied["value"] / raw["value"]).tolist() == pytest.approx([0.1] * 3)
+
+
+def test_edit_from_history(project):
+    keys = {"log_gradients": True, "gradlog_tensor_every": 1, "max_grad_norm": 0}
+    follow(project, "Edit from earlier gradients", **keys)
+    run, name = project.run(), "decoder.attn.linear_out.weight"
+    first, second, third = (run.tensors(step)[f"grad/{name}"] for step in (1, 2, 3))
+    expected = 0.7 * third + 0.3 * (first + second) / 2
+    torch.testing.assert_close(run.tensors(3)[f"applied_grad/{name}"], expected)
+
+
+def test_a_nan_hunt(project):
+    planted = on_trainer(gradient_hook("generator.bias", [24], one_nan))
+    output = follow(project, "Hunt a NaN", train_steps=30, prepare=planted, expect=3)
+    assert "nonfinite at step 24: generator.bias" in output
+    assert project.run().state_steps == [20, 21, 22, 23, 24]
+
+
+def test_the_options_page_has_every_row_of_the_table():
+    page = (ROOT / "docs/options.md").read_text()
+    for key, about in TABLE.items():
+        assert f"| `{key}` | {about['shown']} | {about['meaning']} |" in page
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.+)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
