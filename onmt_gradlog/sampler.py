@@ -1,13 +1,15 @@
 """The four parameter-shaped kinds, at the moments of a step when each can be seen."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
 from .capture.parameters import Parameters
+from .measure.histogram import count_bins
 from .measure.parameters import Extra, Reading, cosines, gate_norms, ratios
-from .measure.statistics import dots, norms
+from .measure.pieces import piece_size
+from .measure.statistics import dots, norms, summarize_parts
 from .options import Options
 from .schedule import Due, Schedule
 from .store.tensor_files import dense_size
@@ -73,19 +75,16 @@ class Sampler:
     def see_weights(self) -> None:
         if self._options.log_updates and any(self._due):
             weights = self._parameters.tensors
-            self._weight_reading = self._read(weights)
+            self._weight_copy = self._weight_copy or {n: _buffer(w) for n, w in weights.items()}
+            self._weight_reading = self._fill_and_read(lambda copy, weight: copy.copy_(weight))
             self._write("weight", weights, self._weight_reading, {})
-            self._weight_copy = _copied(weights, self._weight_copy)
 
-    @torch.no_grad()
     def see_updates(self) -> Extra:
         """Returns the update ratios, if this step measured them."""
         extras: dict[str, Extra] = {"ratio": {}}
         if self._options.log_updates and any(self._due):
             updates = self._weight_copy
-            for name, before in updates.items():
-                torch.sub(self._parameters.tensors[name], before, out=before)
-            reading = self._read(updates)
+            reading = self._fill_and_read(lambda copy, weight: torch.sub(weight, copy, out=copy))
             if reading and self._weight_reading and self._due.statistics:
                 below = self._weight_reading.norms()
                 extras["ratio"] = ratios(self._parameters.groups, reading.norms(), below)
@@ -101,6 +100,18 @@ class Sampler:
         if not (self._due.statistics or self._due.histograms):
             return None
         return Reading.of(tensors, self._selected, self._due.histograms)
+
+    def _fill_and_read(self, fill: Callable[[Tensor, Tensor], Tensor]) -> Reading | None:
+        """Fills the weights' copy piece by piece, and reads each piece while it is in cache."""
+        weights, copies = self._parameters.tensors, self._weight_copy
+        summaries = summarize_parts(
+            (name, fill(*pair))
+            for name, copy in copies.items()
+            for pair in zip(_split(copy), _split(weights[name]), strict=True)
+        )
+        if not (self._due.statistics or self._due.histograms):
+            return None
+        return Reading(summaries, count_bins(copies) if self._due.histograms else {})
 
     def _write(
         self,
@@ -136,17 +147,21 @@ class Sampler:
         ):
             self._gradient_copy = {}
             return
-        self._gradient_copy = _copied(gradients, self._gradient_copy)
+        old = self._gradient_copy
+        self._gradient_copy = {
+            name: (old[name] if name in old else _buffer(grad)).copy_(grad.detach().to_dense())
+            for name, grad in gradients.items()
+        }
         self._gradient_copy_norms = (
             reading.norms() if reading else {n: v.value for n, v in norms(gradients).items()}
         )
 
 
-def _copied(tensors: Mapping[str, Tensor], buffers: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Dense copies in fp32 or wider, in the old buffers where there are some."""
-    copies = {}
-    for name, tensor in tensors.items():
-        dtype = torch.promote_types(tensor.dtype, torch.float32)
-        dense = tensor.detach().to_dense()
-        copies[name] = buffers[name].copy_(dense) if name in buffers else dense.to(dtype, copy=True)
-    return copies
+def _buffer(like: Tensor) -> Tensor:
+    """Dense, contiguous, and fp32 or wider."""
+    dtype = torch.promote_types(like.dtype, torch.float32)
+    return torch.empty(like.shape, dtype=dtype, device=like.device)
+
+
+def _split(tensor: Tensor) -> tuple[Tensor, ...]:
+    return tensor.detach().reshape(-1).split(piece_size(tensor))

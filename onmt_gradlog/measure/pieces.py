@@ -6,8 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# Bounds every temporary. A GPU gets larger pieces, because each one costs kernel launches.
-CPU_PIECE, DEVICE_PIECE = 1 << 20, 1 << 23
 _BLOCK = 512
 _SAMPLE_STRIDE = 4099  # A prime, so that it does not fall in step with the rows.
 
@@ -26,11 +24,16 @@ def implicit_zeros(tensor: Tensor, values: Tensor) -> int:
     return tensor.numel() - values.numel() if tensor.is_sparse else 0
 
 
+def piece_size(tensor: Tensor) -> int:
+    """Bounds every temporary. A GPU gets larger pieces, since each one costs kernel launches."""
+    return 1 << 20 if tensor.is_cpu else 1 << 23
+
+
 def pieces(values: Tensor, size: int | None = None) -> Iterator[Tensor]:
     """Non-empty slices of a vector, in fp32 or wider."""
-    size = size or (CPU_PIECE if values.is_cpu else DEVICE_PIECE)
-    for start in range(0, len(values), size):
-        piece = values if len(values) <= size else values[start : start + size]
+    size, length = size or piece_size(values), values.numel()
+    for start in range(0, length, size):
+        piece = values if length <= size else values[start : start + size]
         yield piece if piece.dtype in (torch.float32, torch.float64) else piece.float()
 
 
@@ -39,7 +42,8 @@ def without_zero_blocks(piece: Tensor) -> Tensor:
 
     A sample decides only whether that read is worth it; whatever is dropped is exactly zero.
     """
-    if not piece.is_cpu or len(piece) < 64 * _BLOCK or len(piece) % _BLOCK or piece.stride(0) != 1:
+    size = piece.numel()
+    if size < 64 * _BLOCK or size % _BLOCK or not piece.is_cpu or piece.stride(0) != 1:
         return piece
     sample = piece.numpy()[::_SAMPLE_STRIDE]
     if 2 * np.count_nonzero(sample) > len(sample):

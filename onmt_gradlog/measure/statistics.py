@@ -9,7 +9,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
@@ -49,8 +48,10 @@ class Summary:
         """The summary of both sets of values together (Chan, Golub and LeVeque, 1979)."""
         count = self.count + other.count
         if not (self.count and other.count):
-            filled = self if self.count else other
-            return replace(filled, nonfinite=self.nonfinite + other.nonfinite)
+            filled, other = (self, other) if self.count else (other, self)
+            if not other.nonfinite:
+                return filled
+            return replace(filled, nonfinite=filled.nonfinite + other.nonfinite)
         gap = other.mean - self.mean
         between = gap * math.sqrt(self.count * other.count / count)
         return Summary(
@@ -109,27 +110,38 @@ def norms(tensors: Mapping[str, Tensor]) -> dict[str, Norm]:
 
 
 def summarize(tensors: Mapping[str, Tensor]) -> dict[str, Summary]:
-    summaries, sizes, reductions = {}, [], []
-    for name, tensor in tensors.items():
+    return summarize_parts(tensors.items())
+
+
+def summarize_parts(parts: Iterable[tuple[str, Tensor]]) -> dict[str, Summary]:
+    """A name may come many times. Each part is read as it comes, so a fresh one is in cache."""
+    named, found, sizes, reductions = [], {}, [], []
+    for part, (name, tensor) in enumerate(parts):
+        named.append((name, tensor))
         values = stored_values(tensor)
         zeros = implicit_zeros(tensor, values)
         for whole in pieces(values):
             piece = without_zero_blocks(whole)
-            zeros += len(whole) - len(piece)
-            if len(piece):  # The first of these reads the piece from memory, the rest from cache.
-                sizes.append((name, len(piece)))
+            zeros += whole.numel() - piece.numel()
+            if piece.numel():
+                sizes.append((part, piece.numel()))
                 reductions += [_fast_norm(piece), piece.sum(), piece.amin(), piece.amax()]
                 reductions.append(_count_zeros(piece))
-        summaries[name] = _constant(0.0, zeros)
+        found[part] = _constant(0.0, zeros)
 
-    host, doubtful = to_host(reductions), set()
-    for index, (name, size) in enumerate(sizes):
+    host, doubtful = to_host(reductions), {}
+    for index, (part, size) in enumerate(sizes):
         summary = _from_fast_pass(size, *host[5 * index : 5 * index + 5])
         if summary is None:
-            doubtful.add(name)
+            doubtful[part] = named[part][1]
         else:
-            summaries[name] += summary
-    return summaries | _summarize_carefully({name: tensors[name] for name in doubtful})
+            found[part] += summary
+    found |= _summarize_carefully(doubtful)
+
+    summaries: dict[str, Summary] = {}
+    for (name, _), summary in zip(named, found.values(), strict=True):
+        summaries[name] = summaries[name] + summary if name in summaries else summary
+    return summaries
 
 
 def dots(pairs: Mapping[str, tuple[Tensor, Tensor]]) -> dict[str, float]:
@@ -148,9 +160,9 @@ def dots(pairs: Mapping[str, tuple[Tensor, Tensor]]) -> dict[str, float]:
 
 
 def _fast_norm(piece: Tensor) -> Tensor:
-    if len(piece) <= 4 * _ROW:
+    if piece.numel() <= 4 * _ROW:
         return vector_norm(piece, dtype=torch.float64)
-    rest = len(piece) % _ROW
+    rest = piece.numel() % _ROW
     if not rest:
         return vector_norm(vector_norm(piece.view(-1, _ROW), dim=1), dtype=torch.float64)
     rows = vector_norm(piece[rest:].view(-1, _ROW), dim=1)
@@ -158,9 +170,8 @@ def _fast_norm(piece: Tensor) -> Tensor:
 
 
 def _count_zeros(piece: Tensor) -> Tensor:
-    if piece.is_cpu:  # NumPy takes half the time.
-        return torch.tensor(np.count_nonzero(piece.numpy() == 0))
-    return len(piece) - piece.count_nonzero()
+    """Twice as fast as `count_nonzero`, and exact: a piece has fewer than 2²⁴ elements."""
+    return torch.eq(piece, 0, out=torch.empty_like(piece)).sum()
 
 
 def _constant(value: float, count: int) -> Summary:
@@ -183,12 +194,12 @@ def _from_fast_pass(
     return Summary(count, norm, total / count, deviations**0.5, low, high, int(zeros))
 
 
-def _summarize_carefully(tensors: Mapping[str, Tensor]) -> dict[str, Summary]:
+def _summarize_carefully(tensors: Mapping[int, Tensor]) -> dict[int, Summary]:
     """Two passes in float64 over the finite values, scaled so that no square can overflow."""
     summaries, sizes, reductions = {}, [], []
-    for name, tensor in tensors.items():
+    for part, tensor in tensors.items():
         values = stored_values(tensor)
-        summaries[name] = _constant(0.0, implicit_zeros(tensor, values))
+        summaries[part] = _constant(0.0, implicit_zeros(tensor, values))
         for piece in pieces(values, _CAREFUL_PIECE):
             wide = piece.double()
             finite = wide.isfinite()
@@ -197,7 +208,7 @@ def _summarize_carefully(tensors: Mapping[str, Tensor]) -> dict[str, Summary]:
             scale = unit.abs().amax().clamp(min=1e-300)
             unit = unit / scale
             mean = unit.sum() / count.clamp(min=1)
-            sizes.append((name, len(piece)))
+            sizes.append((part, piece.numel()))
             reductions += [
                 count,
                 vector_norm(unit) * scale,
@@ -208,9 +219,9 @@ def _summarize_carefully(tensors: Mapping[str, Tensor]) -> dict[str, Summary]:
                 (wide == 0).sum(),
             ]
     host = to_host(reductions)
-    for index, (name, size) in enumerate(sizes):
+    for index, (part, size) in enumerate(sizes):
         kept, norm, average, spread, low, high, zeros = host[7 * index : 7 * index + 7]
-        summaries[name] += Summary(
+        summaries[part] += Summary(
             int(kept), norm, average, spread, low, high, int(zeros), size - int(kept)
         )
     return summaries
