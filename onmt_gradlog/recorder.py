@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.nn.utils import clip_grad_norm_
 
 from .announce import about_launch, log_destination
+from .capture.clipping import ClipLedger
 from .capture.parameters import Parameters
 from .diagnose.gradients import GradientRules
 from .diagnose.guard import Explain, Fault, Guard, Verdict
@@ -45,9 +46,7 @@ class _Step:
     row: StepRow
     norms: dict[str, float] = field(default_factory=dict)
     fault: Fault | None = None
-    # While the gradients still bear these stamps, they are `grad` times the clip factors.
-    stamps: list[tuple[int, int]] | None = None
-    factors: dict[int, float] = field(default_factory=dict)
+    ledger: ClipLedger | None = None  # Kept where it could save `applied_grad` a second pass.
 
 
 class Recorder:
@@ -140,12 +139,13 @@ class Recorder:
             row.grad_norm = total_norm(now.norms.values())
             self.edits.stage_history(gradients)
             now.fault = self._edit(gradients)
-            now.stamps = None if self.edits.stages else _stamps(gradients)
         proceed = self._judge(explain)
         row.skipped = not (proceed and gradients)
         with self.failsafe():
             if self._sampler:
                 self._sampler.see_weights()
+                if reading and not (now.fault or self.edits.stages):
+                    now.ledger = ClipLedger(gradients)
         return proceed
 
     def revisit(self) -> bool:
@@ -165,29 +165,26 @@ class Recorder:
     ) -> Tensor:
         """Clip as `using` does, and note its factor: its fp32 norm is not quite the true one."""
         params = list(params)
-        untouched = self._is_as_read()
         norm = using(params, max_norm, *args, **kwargs)
         factor = float((max_norm / (norm + 1e-6)).clamp(max=1.0))
         if not factor >= self._now.row.clip_factor:  # Unlike min(), this keeps a NaN.
             self._now.row.clip_factor = factor
-        if untouched:
-            self._now.stamps = _stamps(self.parameters.gradients())
-            self._now.factors |= {id(p): factor * self._now.factors.get(id(p), 1.0) for p in params}
+        if self._now.ledger:
+            self._now.ledger.note((param.grad for param in params), factor)
         return norm
 
     def consume(self) -> None:
         """Call just before the optimizer, since some overwrite the gradients."""
         with self.failsafe():
-            if self._sampler and any(self.schedule.parameters(self._now.row.step)):
-                tensors = self.parameters.tensors
-                factors = {
-                    self._now.factors.get(id(tensors[name]), 1.0) for name in self._now.norms
-                }
-                known = len(factors) == 1 and self._is_as_read()
-                self._sampler.see_applied(factors.pop() if known else None)
+            if self._sampler:
+                ledger, gradients = self._now.ledger, self.parameters.gradients()
+                self._sampler.see_applied(
+                    gradients, ledger.common_factor(gradients) if ledger else None
+                )
 
     def end(self) -> None:
         row, healthy = self._now.row, not (self._now.fault or self._now.row.skipped)
+        self._now.ledger = None  # It holds the gradients, which `zero_grad` is about to free.
         if healthy:
             self._guard.passed(row.step, row.grad_norm)
             self.edits.commit_history()
@@ -265,10 +262,6 @@ class Recorder:
         whole = ratios.get(("group", "model"), math.nan)
         self.report(self._sample_rules.after_update(self._now.row.step, matrices, whole))
 
-    def _is_as_read(self) -> bool:
-        """Whether nothing but our clipping has changed the gradients since `grad` was read."""
-        return self._now.stamps == _stamps(self.parameters.gradients())
-
     def _stop_recording(self) -> None:
         if self._writer:
             self._writer.close()
@@ -277,8 +270,3 @@ class Recorder:
 
 def _hit(found: Mapping[str, Norm]) -> dict[str, int]:
     return {name: norm.nonfinite for name, norm in found.items() if norm.nonfinite}
-
-
-def _stamps(gradients: Mapping[str, Tensor]) -> list[tuple[int, int]]:
-    """Torch counts the in-place changes of each tensor."""
-    return [(id(grad), grad._version) for grad in gradients.values()]

@@ -60,17 +60,12 @@ class Sampler:
             self._copy_gradients(gradients, reading)
         return reading
 
-    def see_applied(self, factor: float | None) -> None:
+    def see_applied(self, gradients: Mapping[str, Tensor], factor: float | None) -> None:
         """`factor` is given if the gradients are known to be `grad` times that one number."""
-        if not self._options.log_gradients or not any(self._due):
-            return
-        gradients, reading = self._parameters.gradients(), self._gradient_reading
-        # Scaling the statistics cannot show what half precision or a tiny factor rounds away.
-        precise = all(grad.element_size() >= 4 for grad in gradients.values())
-        if reading and factor is not None and (factor == 1 or (precise and factor > 1e-6)):
-            self._write("applied_grad", gradients, reading.scaled(factor), {})
-        else:
-            self._write("applied_grad", gradients, self._read(gradients), {})
+        if self._options.log_gradients:
+            known = self._gradient_reading
+            reading = known.scaled(factor) if known and factor else self._read(gradients)
+            self._write("applied_grad", gradients, reading, {})
 
     def see_weights(self) -> None:
         if self._options.log_updates and any(self._due):

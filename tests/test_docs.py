@@ -18,7 +18,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def follow(project, heading, **train):
-    """YAML is trained, Python under a file name is saved, and all else is run. Returns the output."""
+    """Trains the YAML, saves Python that has a file name, runs the rest, and returns the output."""
     section = (ROOT / "docs/recipes.md").read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
     output = ""
     for language, code in re.findall(r"```(\w+)\n(.*?)```", section, re.DOTALL):

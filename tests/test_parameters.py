@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from onmt_gradlog import open_run
+from onmt_gradlog.measure.parameters import Reading
 from tests.support import events, slow
 from tests.support.plant import loss_scaler, needs_cpu_scaler, on_trainer, spy
 from tests.support.project import EVERY_STEP, SWITCHES
@@ -145,18 +146,30 @@ def test_loss_and_tokens_equal_what_opennmt_reports(project):
     assert steps["normalization"].tolist()[:2] == [10, 10]
 
 
-def test_a_forks_own_change_to_the_gradients_shows_in_applied_grad(project):
-    def clamp_inside_step(trainer):
+@pytest.mark.parametrize(
+    "change",
+    [lambda grad: grad.view(-1)[1:2].fill_(3), lambda grad: grad.data.add_(0.01)],
+    ids=["one-value", "through-data"],
+)
+def test_a_forks_own_change_to_the_gradients_shows_in_applied_grad(project, change):
+    def change_inside_step(trainer):
         plain = trainer.optim.step
+        trainer.optim.step = lambda: (change(trainer.model.generator.weight.grad), plain())
 
-        def step():
-            torch.nn.utils.clip_grad_value_(trainer.model.parameters(), 0.01)
-            plain()
+    project.train(**EVERY_STEP, prepare=on_trainer(change_inside_step))
+    run, name = project.run(), "generator.weight"
+    found = slow.by_name(run.scalars("applied_grad").query("step == 2"))[name]
+    slow.assert_statistics(found, run.tensors(2)[f"applied_grad/{name}"])
 
-        trainer.optim.step = step
 
-    project.train(log_gradients=True, prepare=on_trainer(clamp_inside_step))
-    assert project.run().scalars("applied_grad", stat="max")["value"].max() == pytest.approx(0.01)
+@pytest.mark.core
+def test_clipping_alone_costs_applied_grad_no_second_pass(project):
+    def count_passes():
+        plain = Reading.of
+        Reading.of = lambda *args: print("A PASS") or plain(*args)
+
+    result = project.train(log_gradients=True, max_grad_norm=0.5, prepare=count_passes)
+    assert len(result.lines("A PASS")) == 3 == (project.run().steps()["clip_factor"] < 1).sum()
 
 
 def test_intervals_and_selection(project):
