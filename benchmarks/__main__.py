@@ -16,7 +16,7 @@ def main() -> None:
     models = ["lstm", "small-lstm", "transformer"]
     parser.add_argument("--models", nargs="+", choices=models, default=models)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--rounds", type=int, default=8, help="batches in the steps part")
+    parser.add_argument("--rounds", type=int, default=10, help="batches in the steps part")
     parser.add_argument("--gpu", action="store_true", help="train on GPU 0")
     args = parser.parse_args()
     if bool(args.src) != bool(args.tgt) or not all(p.is_file() for p in (args.src, args.tgt) if p):

@@ -27,7 +27,8 @@ SAMPLES = 100
 
 def measure(workload: Workload, model: str) -> None:
     intervals = {f"gradlog_{name}every": 1 for name in ("", "histogram_", "state_")}
-    config = workload.config(model, train_steps=SAMPLES, **SWITCHES, **intervals)
+    # A sample holds 4 sentences whatever the batch, and small batches are quicker.
+    config = workload.config(model, train_steps=SAMPLES, batch_size=8, **SWITCHES, **intervals)
     process.run("ours", config)
     samples = open_run(config.parent / "model_gradlog")
     long, longer = config.parent / "long", config.parent / "longer"

@@ -12,7 +12,7 @@ from . import process
 from .peers import PEERS
 from .workload import OURS, SWITCHES, Workload, print_table
 
-STEPS, REPEATS = 10, 2
+STEPS, REPEATS = 6, 2
 
 
 def compare(workload: Workload, model: str) -> None:

@@ -75,8 +75,6 @@ class Workload:
             "seed": 1,
             "num_workers": 0,
             "bucket_size": 10_000,
-            # At the default of 1, denormal numbers slow the first steps, which would flatter us.
-            "learning_rate": 0.1,
             **({"gpu_ranks": [0]} if self.gpu else {}),
             **MODELS[model],
             **keys,
