@@ -77,5 +77,5 @@ class SampleRules:
                 f"For {PATIENCE} samples, all the target words of each sentence put at least "
                 f"{min(peaks)[0]:.0%} of their attention on one source token (now "
                 f"{listed(repr(token) for _, token in peaks)}), so attention aligns nothing. "
-                "Lower learning_rate, or try optim: adam or global_attention: mlp.",
+                "Lower learning_rate, add a warm-up, or try global_attention: mlp.",
             )
