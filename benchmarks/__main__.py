@@ -6,7 +6,7 @@ from pathlib import Path
 
 from onmt_gradlog.cli import hide_opennmt_deprecations
 
-PARTS = ("steps", "runs", "growth", "folder")
+PARTS = ("steps", "runs", "memory", "folder")
 
 
 def main() -> None:
@@ -27,7 +27,7 @@ def main() -> None:
     hide_opennmt_deprecations()
     import torch
 
-    from . import folder, runs, steps
+    from . import folder, memory, runs, steps
     from .workload import Workload
 
     device = torch.cuda.get_device_name() if args.gpu else f"{os.cpu_count()} CPU cores"
@@ -37,9 +37,10 @@ def main() -> None:
         for model in args.models if "steps" in args.parts else ():
             steps.measure(workload, model, args.rounds)
         if "runs" in args.parts:
-            runs.compare(workload, args.models[0])
-        if "growth" in args.parts:
-            runs.growth(workload)
+            runs.measure(workload, args.models[0])
+        if "memory" in args.parts:
+            memory.compare(workload, args.models[0])
+            memory.growth(workload)
         if "folder" in args.parts:
             folder.measure(workload, args.models[0])
 

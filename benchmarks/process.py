@@ -1,4 +1,4 @@
-"""One whole run in a process of its own, which prints its time and memory as JSON.
+"""One whole run in a process of its own, which prints each step's times and memory as JSON.
 
 python -m benchmarks.process stock|ours|PEER CONFIG
 python -m benchmarks.process trace FLAG...
@@ -8,7 +8,8 @@ import json
 import resource
 import subprocess
 import sys
-import time
+from contextlib import ExitStack
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -36,23 +37,27 @@ def _train(case: str, config: str) -> dict[str, Any]:
     from onmt_gradlog.cli import train as ours
 
     from .peers import PEERS
+    from .stopwatch import Stopwatch, now
 
-    result: dict[str, Any] = {"peaks": []}
+    result: dict[str, Any] = {"peaks": [], "own": []}
+    stopwatch, moments = Stopwatch(), []
     plain_train, plain_report = Trainer.train, Trainer._maybe_report_training
 
     def train(trainer: Any, *args: Any, **kwargs: Any) -> None:
-        peer = PEERS[case](trainer, str(Path(config).parent)) if case in PEERS else None
-        start = time.perf_counter()
-        if peer:
-            with peer.attached():
-                plain_train(trainer, *args, **kwargs)
-            peer.close()
-        else:
+        peers = [PEERS[case](trainer, str(Path(config).parent))] if case in PEERS else []
+        with ExitStack() as stack:
+            stack.enter_context(stopwatch.attached(*peers))
+            for peer in peers:
+                stack.callback(peer.close)
+                stack.enter_context(peer.attached())
+            moments.append(now())
             plain_train(trainer, *args, **kwargs)
-        result["seconds"] = time.perf_counter() - start
+        result["whole"] = [end - start for start, end in pairwise(moments)]
         result["parameter_megabytes"] = sum(4 * p.numel() for p in trainer.model.parameters()) / 1e6
 
     def report(*args: Any) -> Any:
+        moments.append(now())
+        result["own"].append(stopwatch.lap())
         result["peaks"].append(_peak_megabytes())
         return plain_report(*args)
 

@@ -3,7 +3,6 @@
 import copy
 import logging
 import random
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -13,71 +12,18 @@ from typing import Any
 from unittest.mock import patch
 
 import onmt.bin.train
-import psutil
-import torch
 from onmt.trainer import Trainer
 from onmt.utils import Statistics
 
-from onmt_gradlog.capture import cells, fused, states, tape
-from onmt_gradlog.opennmt import accumulation, sampling
 from onmt_gradlog.opennmt.trainer import adopt
 from onmt_gradlog.options import parse_options
-from onmt_gradlog.recorder import Recorder
 
-from .peers import PEERS, TensorboardX, Wandb
+from .peers import PEERS
+from .stopwatch import Stopwatch, background_seconds, now
 from .workload import OURS, Workload, print_table
 
 # At the defaults a step is of three sorts: a number of that sort, and its share of the steps.
 DEFAULT_STEPS = {"plain": (7, 0.99), "statistics": (100, 0.009), "everything": (1000, 0.001)}
-
-# Where a logger does its work. What this misses would show in the whole step's time.
-OWN_WORK = (
-    (Recorder, ("begin", "consume", "end")),
-    (accumulation.Accumulation, ("__init__", "_record_states", "_backward_done")),
-    (sampling.StateSampling, ("start",)),
-    (states.StateCapture, ("_saw",)),
-    (cells.CellTap, ("_saw",)),
-    (fused, ("_lengths",)),
-    (tape.Tape, ("_copy", "keep_gradient")),
-    (TensorboardX, ("log",)),
-    (Wandb, ("log",)),
-)
-
-
-def now() -> float:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return time.perf_counter()
-
-
-class Stopwatch:
-    """The time spent inside some functions, with nested calls counted once."""
-
-    def __init__(self) -> None:
-        self.seconds = 0.0
-        self._running = False
-
-    def around(self, owner: Any, name: str) -> Any:
-        plain = getattr(owner, name)
-
-        def timed(*args: Any, **kwargs: Any) -> Any:
-            if self._running:
-                return plain(*args, **kwargs)
-            self._running, start = True, now()
-            try:
-                return plain(*args, **kwargs)
-            finally:
-                self._running = False
-                self.seconds += now() - start
-
-        return patch.object(owner, name, timed)
-
-
-def background_seconds() -> float:
-    """The CPU time of Python's other threads, and of helper processes."""
-    others = (t.ident for t in threading.enumerate() if t is not threading.main_thread())
-    threads = sum(time.clock_gettime(time.pthread_getcpuclockid(t)) for t in others if t)
-    return threads + sum(sum(p.cpu_times()[:2]) for p in psutil.Process().children(recursive=True))
 
 
 def measure(workload: Workload, model: str, rounds: int) -> None:
@@ -91,13 +37,13 @@ def measure(workload: Workload, model: str, rounds: int) -> None:
             for round_number in range(rounds + 1):
                 batch, normalization = next(source)
                 for name in order.sample(list(cases), len(cases)):
-                    stopwatch.seconds, background, start = 0.0, background_seconds(), now()
+                    background, start = background_seconds(), now()
                     cases[name](batch, normalization, Statistics(), Statistics())
-                    whole = now() - start
+                    whole, own = now() - start, stopwatch.lap()
                     time.sleep(0.2)  # For background writers to catch up.
                     if round_number:  # The first round warms every case up.
                         spent = background_seconds() - background
-                        samples[name].append((whole, stopwatch.seconds, spent))
+                        samples[name].append((whole, own, spent))
         size = sum(p.numel() for p in trainer.model.parameters())
         _report(f"{model}, {size / 1e6:.0f}M parameters", samples)
 
@@ -130,15 +76,11 @@ def _cases(
                 cases |= {f"defaults: {s}": case(own, n) for s, (n, _) in DEFAULT_STEPS.items()}
             else:
                 cases[name] = case(own)
-        for name, build in PEERS.items():
-            peer = build(trainer, folder)
+        peers = {name: build(trainer, folder) for name, build in PEERS.items()}
+        for name, peer in peers.items():
             stack.callback(peer.close)
             cases[name] = case(trainer, attached=peer.attached)
-            if isinstance(peer, Wandb):
-                stack.enter_context(stopwatch.around(type(peer.run._torch), "log_tensor_stats"))
-        for owner, names in OWN_WORK:
-            for name in names:
-                stack.enter_context(stopwatch.around(owner, name))
+        stack.enter_context(stopwatch.attached(*peers.values()))
         yield cases, stopwatch
 
 
