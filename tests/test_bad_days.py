@@ -96,13 +96,16 @@ def fill_the_disk_under(pattern):
     return change
 
 
-def limit_file_size(trainer):
-    def limit(*_):
-        _, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
-        during = trainer.optim.training_step == 2
-        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000 if during else hard, hard))
+def limit_file_size(step):
+    def change(trainer):
+        def limit(*_):
+            _, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
+            during = trainer.optim.training_step == step
+            resource.setrlimit(resource.RLIMIT_FSIZE, (20_000 if during else hard, hard))
 
-    trainer.model.register_forward_hook(limit)
+        trainer.model.register_forward_hook(limit)
+
+    return change
 
 
 needs_dev_full = pytest.mark.skipif(
@@ -113,7 +116,7 @@ needs_dev_full = pytest.mark.skipif(
 @needs_dev_full
 @pytest.mark.parametrize(
     "fault",
-    [fill_the_disk_under("steps.tsv"), fill_the_disk_under("tfevents"), limit_file_size],
+    [fill_the_disk_under("steps.tsv"), fill_the_disk_under("tfevents"), limit_file_size(2)],
     ids=["table", "tensorboard", "half-a-tensor-file"],
 )
 def test_a_failing_writer_costs_only_the_record(project, fault):
@@ -135,6 +138,16 @@ def test_edits_and_the_guard_outlive_the_record(project):
     project.train(name="healthy", **keys, prepare=on_trainer(nan))
     project.assert_same_weights("model", "healthy", step=4)
     assert result.lines("gradlog finding: nonfinite at step 5")
+
+
+def test_a_stop_with_no_room_for_its_checkpoint_says_so_and_leaves_no_half_file(project):
+    keys = {"gradlog_edits": [{"use": "autoclip"}], "save_checkpoint_steps": 2, "train_steps": 6}
+    plant = on_trainer(limit_file_size(4), gradient_hook("generator.bias", [4], one_nan))
+    result = project.train(**keys, keep_checkpoint=1, prepare=plant, expect=3)
+    assert result.lines("model_step_3.pt could not be written")
+    left = sorted(path.name for path in project.folder.glob("model_step_*"))
+    assert left == ["model_step_2.pt", "model_step_2.pt.edits"]
+    assert [finding.step for finding in project.run().findings()] == [4]
 
 
 def test_a_slow_disk_has_no_queue_to_grow(project):

@@ -51,7 +51,7 @@ def test_other_settings(project, name):
 @pytest.mark.core
 def test_truncated_decoder_gives_a_record_per_chunk(project):
     if VERSION >= (3, 1, 2):
-        pytest.skip("stock crashes here; test_patches.py covers the mended release")
+        pytest.skip("stock crashes here; test_forks.py covers the mended release")
     keys = {"truncated_decoder": 4, "train_steps": 6, "save_checkpoint_steps": 1}
     project.train(**EVERYTHING, **keys, gradlog_sentences="all")
     project.stock(**keys)

@@ -31,8 +31,14 @@ class Saving:
             return "The weights were already non-finite: resume from an earlier checkpoint"
         path = self._path(step)
         if os.path.realpath(path) != os.path.realpath(resumed_from or ""):
-            with shadow(self._saver, keep_checkpoint=-1):
-                self._save(step)
+            is_new = not os.path.lexists(path)
+            try:
+                with shadow(self._saver, keep_checkpoint=-1):
+                    self._save(step)
+            except (OSError, RuntimeError) as error:  # torch reports a failed write as either.
+                if is_new:  # Half a file would pass for the newest checkpoint.
+                    self._discard(path)
+                return f"{path} could not be written ({error}): resume from an earlier checkpoint"
         return f"The last finite weights are in {path}"
 
     def _save(self, step: int, *args: Any, **kwargs: Any) -> None:
@@ -61,6 +67,11 @@ class Saving:
         self._plain_remove(path)
         with suppress(OSError):
             saved.beside(path).unlink()
+
+    def _discard(self, path: str) -> None:
+        for file in (path, saved.beside(path)):
+            with suppress(OSError):
+                os.remove(file)
 
     def _path(self, step: int) -> str:
         return f"{self._saver.base_path}_step_{step}.pt"
