@@ -19,8 +19,16 @@ done
 if [[ $# -gt 0 ]]; then
     exec python -m pytest "$@"
 fi
-python -m pytest -q -n auto --maxprocesses 8
-for release in "${older[@]}"; do
-    echo "OpenNMT-py $release"
-    PYTHONPATH=$GRADLOG_RELEASES/$release python -m pytest -q -n auto --maxprocesses 8 -m core
-done
+python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+# One process for each release, side by side: every further one would import torch again.
+core_tests() {
+    local output status=0
+    output=$(PYTHONPATH=$GRADLOG_RELEASES/$1 python -m pytest -q -p no:cacheprovider -m core 2>&1) ||
+        status=1
+    printf 'OpenNMT-py %s\n%s\n' "$1" "$output"
+    return "$status"
+}
+export -f core_tests
+printf '%s\n' "${older[@]}" |
+    xargs -n 1 -P "$(getconf _NPROCESSORS_ONLN)" bash -c 'core_tests "$1"' core_tests
