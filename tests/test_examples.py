@@ -23,17 +23,16 @@ def run_train(folder, *arguments, expect=0):
 
 
 @pytest.mark.parametrize(
-    ("config", "flags", "run", "loss_falls_to"),
+    ("config", "run", "loss_falls_to"),
     [
-        ("demo", [], "demo/model_gradlog", 0.02),
-        # These two stop soon after their change at step 200: of accumulation, and from warm-up.
-        ("gru-accumulation", ["-train_steps", "240"], "gru/model_gradlog", 0.3),
-        ("transformer", ["-train_steps", "300"], "transformer/model_gradlog", 0.4),
-        ("everything", [], "everything/record", 0.6),
+        ("demo", "demo/model_gradlog", 0.02),
+        ("gru-accumulation", "gru/model_gradlog", 0.3),
+        ("transformer", "transformer/model_gradlog", 0.3),
+        ("everything", "everything/record", 0.6),
     ],
 )
-def test_the_examples_learn_and_give_no_finding(tmp_path, config, flags, run, loss_falls_to):
-    output = run_train(tmp_path, ROOT / f"configs/{config}.yaml", *flags)
+def test_the_examples_learn_and_give_no_finding(tmp_path, config, run, loss_falls_to):
+    output = run_train(tmp_path, ROOT / f"configs/{config}.yaml")
     record = open_run(tmp_path / "runs" / run)
     loss = record.steps()["loss"]
     assert loss[-20:].mean() < loss_falls_to * loss[0]
