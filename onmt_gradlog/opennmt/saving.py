@@ -37,7 +37,8 @@ class Saving:
                     self._save(step)
             except (OSError, RuntimeError) as error:  # torch reports a failed write as either.
                 if is_new:  # Half a file would pass for the newest checkpoint.
-                    self._discard(path)
+                    with suppress(OSError):
+                        self._remove(path)
                 return f"{path} could not be written ({error}): resume from an earlier checkpoint"
         return f"The last finite weights are in {path}"
 
@@ -67,11 +68,6 @@ class Saving:
         self._plain_remove(path)
         with suppress(OSError):
             saved.beside(path).unlink()
-
-    def _discard(self, path: str) -> None:
-        for file in (path, saved.beside(path)):
-            with suppress(OSError):
-                os.remove(file)
 
     def _path(self, step: int) -> str:
         return f"{self._saver.base_path}_step_{step}.pt"
