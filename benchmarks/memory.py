@@ -15,11 +15,10 @@ STEPS = 6
 
 
 def compare(workload: Workload, model: str) -> None:
-    runs = {}
-    for case in ("stock", *OURS, *PEERS):
-        config = workload.config(model, train_steps=STEPS, **OURS.get(case, {}))
-        runs[case] = process.run("ours" if case in OURS else case, config)
-        shutil.rmtree(config.parent)
+    runs = {
+        case: process.run_case(workload, model, case, train_steps=STEPS)
+        for case in ("stock", *OURS, *PEERS)
+    }
     stock = runs.pop("stock")
     print_table(
         f"{model}: in {STEPS} steps stock peaks at {stock['peaks'][-1]:,.0f} MB; "

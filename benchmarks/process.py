@@ -6,6 +6,7 @@ python -m benchmarks.process trace FLAG...
 
 import json
 import resource
+import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -14,6 +15,8 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from .workload import OURS, Workload
+
 
 def run(*arguments: str | Path) -> dict[str, Any]:
     command = [sys.executable, "-m", "benchmarks.process", *map(str, arguments)]
@@ -21,6 +24,14 @@ def run(*arguments: str | Path) -> dict[str, Any]:
     if done.returncode or "stopped recording" in done.stderr:
         sys.exit(done.stderr)
     return dict(json.loads(done.stdout.splitlines()[-1]))
+
+
+def run_case(workload: Workload, model: str, case: str, **keys: Any) -> dict[str, Any]:
+    """Trains stock, one of our cases or a peer, and removes what it wrote."""
+    config = workload.config(model, **keys, **OURS.get(case, {}))
+    result = run("ours" if case in OURS else case, config)
+    shutil.rmtree(config.parent)
+    return result
 
 
 def _peak_megabytes() -> float:

@@ -1,6 +1,5 @@
 """Whole runs, each in its own process: a check that the stopwatch misses nothing."""
 
-import shutil
 from collections import defaultdict
 from statistics import mean, median
 
@@ -19,12 +18,9 @@ def measure(workload: Workload, model: str) -> None:
     own: dict[str, list[float]] = defaultdict(list)
     for repeat in range(REPEATS):
         for case in cases[:: -1 if repeat % 2 else 1]:  # So that a drift in speed cancels.
-            keys = OURS.get(case, {})
-            config = workload.config(model, train_steps=STEPS, batch_size=BATCH_SIZE, **keys)
-            run = process.run("ours" if case in OURS else case, config)
+            run = process.run_case(workload, model, case, train_steps=STEPS, batch_size=BATCH_SIZE)
             whole[case].append(1000 * mean(run["whole"][WARM_UP:]))
             own[case].append(1000 * mean(run["own"][WARM_UP:]))
-            shutil.rmtree(config.parent)
 
     print_table(
         f"{model}: ms per step in {REPEATS} whole runs of {STEPS} steps of {BATCH_SIZE} sentences",
