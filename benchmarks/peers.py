@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from onmt_gradlog.shadow import shadow
+from onmt_gradlog.util.shadow import shadow
 
 # Before wandb is imported: nothing may leave the machine.
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")

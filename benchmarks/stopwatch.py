@@ -12,7 +12,7 @@ import torch
 
 from onmt_gradlog.capture import cells, fused, states, tape
 from onmt_gradlog.opennmt import accumulation, sampling
-from onmt_gradlog.recorder import Recorder
+from onmt_gradlog.training.recorder import Recorder
 
 from .peers import Peer
 

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 from .errors import GradlogError, NonFiniteGradient
 
 if TYPE_CHECKING:
-    from .loop import watch
-    from .opennmt.tracing import trace
+    from .pytorch.watcher import watch
+    from .analysis.tracing import trace
     from .store.reader import open_run
 
 __version__ = "0.1.0"
 __all__ = ["GradlogError", "NonFiniteGradient", "open_run", "trace", "watch"]
 
 # Imported on first use: reading a run needs no torch, and `watch` needs no OpenNMT.
-_HOMES = {"open_run": ".store.reader", "trace": ".opennmt.tracing", "watch": ".loop"}
+_HOMES = {"open_run": ".store.reader", "trace": ".analysis.tracing", "watch": ".pytorch.watcher"}
 
 
 def __getattr__(name: str) -> Any:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from .errors import UsageError
-from .messages import nearest
-from .text import parse_yaml, read_text
+from .util.messages import nearest
+from .util.text import parse_yaml, read_text
 
 OPEN_ENDED_STEPS = 100_000
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.functional import dropout
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
-from ..shadow import shadow
+from ..util.shadow import shadow
 from .tape import Tape
 from .unroll import LayerPass
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..records import GATES
+from ..records.rows import GATES
 
 GRADIENT_SIGNALS = (".dh", ".dc")
 

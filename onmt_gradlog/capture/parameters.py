@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..globs import matches, unmatched
-from ..records import GATES
+from ..util.globs import matches, unmatched
+from ..records.rows import GATES
 
 _CELLS = {"LSTM": (nn.LSTM, nn.LSTMCell), "GRU": (nn.GRU, nn.GRUCell)}
 

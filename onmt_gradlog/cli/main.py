@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 from .. import __version__
 from ..errors import UsageError, exit_on_error
-from ..messages import format_bytes, listed
+from ..util.messages import format_bytes, listed
 from ..store.folder import DamageWarning, whole_or_absent
 from . import hide_opennmt_deprecations
 
@@ -102,7 +102,7 @@ def _report(args: argparse.Namespace) -> None:
 
 
 def _trace(args: argparse.Namespace) -> None:
-    from ..opennmt.tracing import trace_files
+    from ..analysis.tracing import trace_files
 
     lines = trace_files(
         args.model, args.src, args.tgt, args.output, args.states, args.flow, args.device

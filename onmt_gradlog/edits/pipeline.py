@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..errors import EditError, UsageError
-from ..messages import format_bytes, logger
-from ..peers import Peers
+from ..util.messages import format_bytes, logger
+from ..util.ranks import Peers
 from .builtin import BUILTIN
 from .context import Context, Grads
 from .history import History, available_memory

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..capture.parameters import Parameters
 from ..errors import UsageError
-from ..messages import nearest
+from ..util.messages import nearest
 from ..options import globs, whole
 from .builtin import BUILTIN, check_option
 

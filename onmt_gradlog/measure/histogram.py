@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..records import Histogram
+from ..records.rows import Histogram
 from .pieces import implicit_zeros, pieces, stored_values, without_zero_blocks
 from .statistics import Summary
 

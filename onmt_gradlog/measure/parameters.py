@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from torch import Tensor
 
-from ..records import Measurement, Scalars
+from ..records.rows import Measurement, Scalars
 from .histogram import count_bins, to_histogram
 from .statistics import Summary, norms, summarize, total_norm
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import torch
 
-from ..records import (
+from ..records.rows import (
     SATURATED_HIGH,
     SATURATED_LOW,
     SIGMOID_GATES,

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from ..errors import UsageError
-from ..shadow import shadow
-from . import checkpoints
+from ..util.shadow import shadow
+from . import loading as checkpoints
 from .launch import run_training
 
 

@@ -13,8 +13,8 @@ from onmt.bin import build_vocab, train
 
 from ..errors import UsageError
 from ..options import TABLE, Options, boolean, globs, parse_options
-from ..shadow import shadow
-from ..text import parse_yaml, read_text
+from ..util.shadow import shadow
+from ..util.text import parse_yaml, read_text
 from .keys import KeyCheck
 
 

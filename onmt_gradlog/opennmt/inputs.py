@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import GradlogError, UsageError
-from ..messages import logger
-from ..shadow import shadow
-from . import checkpoints
+from ..util.messages import logger
+from ..util.shadow import shadow
+from . import loading as checkpoints
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from argparse import ArgumentParser
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ..messages import listed, nearest
+from ..util.messages import listed, nearest
 from ..options import TABLE, unknown_option
 from . import release
 

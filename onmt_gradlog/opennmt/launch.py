@@ -13,10 +13,11 @@ from onmt.utils.logging import init_logger
 from torch import distributed
 
 from ..errors import UsageError, exit_on_error
-from ..messages import logger
+from ..util.messages import logger
 from ..options import NOTHING_ON, Options
-from ..shadow import shadow
-from . import config, release
+from ..util.shadow import shadow
+from . import config
+from . import release
 from .hazards import known_crashes, refuse_unrecordable
 from .inputs import checked_inputs
 from .trainer import adopt

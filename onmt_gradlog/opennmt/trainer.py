@@ -9,8 +9,8 @@ from onmt.trainer import Trainer
 from ..errors import UsageError
 from ..options import Options, parse_options
 from . import release
-from .accumulation import Accumulation
-from .session import Session
+from ..training.accumulation import Accumulation
+from ..training.session import Session
 
 
 class GradlogTrainer(Trainer):

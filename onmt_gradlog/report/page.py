@@ -11,7 +11,7 @@ from plotly.offline import get_plotlyjs
 from ..store.reader import Run
 from .curves import flow_curves, heat_map, step_curves
 from .overview import overview
-from .states import state_views
+from .viewer import state_views
 
 MAX_FINDINGS = 200
 

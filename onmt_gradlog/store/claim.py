@@ -8,7 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from ..errors import RunError, UsageError
-from ..messages import logger
+from ..util.messages import logger
 from . import folder
 
 LOCK = ".lock"

@@ -15,7 +15,7 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import HistogramProto, Summary
 from tensorboardX.record_writer import masked_crc32c
 
-from ..records import Finding, Measurement
+from ..records.rows import Finding, Measurement
 
 # The run folder has every statistic; more than these would bury the dashboard.
 _CURVES = {

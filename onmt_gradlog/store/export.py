@@ -10,8 +10,8 @@ from typing import BinaryIO
 import numpy as np
 
 from ..errors import UsageError
-from ..messages import listed
-from ..records import Sentence
+from ..util.messages import listed
+from ..records.rows import Sentence
 
 
 def write_npz(sentences: Sequence[Sentence], file: BinaryIO) -> None:

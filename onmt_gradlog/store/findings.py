@@ -5,7 +5,7 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-from ..records import Finding
+from ..records.rows import Finding
 from .folder import list_launches, warn_damaged
 
 FILE = "findings.jsonl"

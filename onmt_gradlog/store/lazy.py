@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from ..errors import RunError
-from ..records import Sentence
+from ..records.rows import Sentence
 from .folder import warn_damaged
 from .tensor_files import opened
 

@@ -14,9 +14,13 @@ import numpy as np
 import pandas as pd
 
 from ..errors import UsageError
-from ..messages import listed
-from ..records import KINDS, LEVELS, STATE_KINDS, Finding, Sentence
-from . import findings, folder, lazy, tables, tensor_files
+from ..util.messages import listed
+from ..records.rows import KINDS, LEVELS, STATE_KINDS, Finding, Sentence
+from . import findings
+from . import folder
+from . import lazy
+from . import tables
+from . import tensor_files
 
 if TYPE_CHECKING:
     from torch import Tensor

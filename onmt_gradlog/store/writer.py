@@ -18,9 +18,13 @@ from numpy import ndarray
 from torch import Tensor
 
 from ..errors import UsageError
-from ..messages import format_bytes, logger
-from ..records import Finding, FlowRow, Measurement, Sentence, StepRow
-from . import events, findings, folder, tables, tensor_files
+from ..util.messages import format_bytes, logger
+from ..records.rows import Finding, FlowRow, Measurement, Sentence, StepRow
+from . import events
+from . import findings
+from . import folder
+from . import tables
+from . import tensor_files
 from .claim import Claim
 
 SENTENCES_PER_FILE = 64

@@ -15,7 +15,7 @@ import yaml
 from onmt_gradlog import open_run
 from onmt_gradlog.cli import main as reader_command
 from onmt_gradlog.cli import train as train_command
-from onmt_gradlog.opennmt import checkpoints, commands, tracing  # noqa: F401
+from onmt_gradlog.opennmt import commands  # noqa: F401
 from tests.support.process import Process
 
 ROOT = Path(__file__).parents[2]

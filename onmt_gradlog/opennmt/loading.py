@@ -1,0 +1,106 @@
+"""Opening checkpoints. Safe loading stays on: only OpenNMT's own classes are allowed in."""
+
+import os
+import pickle
+import re
+from argparse import Namespace
+from collections.abc import Callable
+from dataclasses import dataclass
+from glob import escape, glob
+from typing import Any
+
+import torch
+from onmt.models.model_saver import load_checkpoint
+from onmt.utils.parse import ArgumentParser
+from safetensors.torch import load_file
+from torch import nn
+
+from ..errors import UsageError
+from ..util.messages import listed
+from . import release
+
+
+def allow_opennmt_classes() -> None:
+    if hasattr(torch.serialization, "add_safe_globals"):  # Older torch has no allow-list.
+        torch.serialization.add_safe_globals(release.checkpoint_classes())
+
+
+def read(path: str, load: Callable[[str], Any] = load_checkpoint) -> dict[str, Any]:
+    """OpenNMT's own reading of the file, with a message in place of each way it can fail."""
+    allow_opennmt_classes()
+    try:
+        checkpoint = load(path)
+        if not isinstance(checkpoint["opt"], Namespace) or "vocab" not in checkpoint:
+            raise TypeError("it has no options or no vocabulary")
+    except OSError as error:
+        raise UsageError(f"cannot read the checkpoint {path}: {error.strerror or error}") from error
+    except Exception as error:
+        blocked = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
+        if blocked and isinstance(error, pickle.UnpicklingError):
+            raise UsageError(
+                f"{path} holds a {blocked[1]}, which checkpoints of OpenNMT-py {release.NAME} do "
+                "not, so it was not opened. Use the release that wrote it"
+            ) from error
+        raise UsageError(
+            f"{path} is not a checkpoint of OpenNMT-py {release.NAME}, or is damaged "
+            f"({type(error).__name__})"
+        ) from error
+    return checkpoint
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: nn.Module
+    loss: nn.Module
+    vocabs: Any
+    opt: Namespace
+    step: int
+
+
+def load_model(path: str, device: torch.device) -> Loaded:
+    """The model in fp32 with every parameter trainable, and its training criterion."""
+    checkpoint = read(path)
+    opt = ArgumentParser.ckpt_model_opts(checkpoint["opt"])
+    ArgumentParser.update_model_opts(opt)
+    vars(opt).update(gpu_ranks=[], gpu=-1, world_size=1, parallel_mode="data_parallel")
+    vars(opt).update(update_vocab=False, lm_prior_model=None, use_ckpting=[], optim="sgd")
+    vars(opt).update(pre_word_vecs_enc=None, pre_word_vecs_dec=None)
+    if getattr(opt, "self_attn_type", None) == "scaled-dot-flash":  # It would hide the attention.
+        opt.self_attn_type = "scaled-dot"
+
+    with torch.random.fork_rng(devices=[]):  # Building a model draws its initial weights.
+        try:
+            vocabs = release.checkpoint_vocabularies(checkpoint)
+            model = release.empty_model(opt, vocabs)
+            # Not OpenNMT's override, which cannot load a copy generator in its last releases.
+            result = nn.Module.load_state_dict(model, _weights(path, checkpoint), strict=False)
+        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            raise UsageError(
+                f"OpenNMT-py {release.NAME} cannot build the model in {path}; use the release "
+                f"that wrote it ({type(error).__name__}: {error})"
+            ) from error
+    names = dict(model.named_parameters())
+    if missing := [name for name in result.missing_keys if name in names]:
+        raise UsageError(
+            f"{path} has no weights for {listed(missing, 3)}. Use the release that wrote it, "
+            "and merge LoRA weights into their base model first"
+        )
+    loss = release.training_loss(opt, model, vocabs)
+    model.float().to(device).requires_grad_()
+    return Loaded(model, loss.to(device), vocabs, opt, _step(path, checkpoint))
+
+
+def _weights(path: str, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    weights = dict(checkpoint.get("model") or {})
+    if not weights:
+        for shard in glob(escape(path.removesuffix(".pt")) + ".*safetensors"):
+            weights |= load_file(shard)
+    return weights | {f"generator.{k}": v for k, v in (checkpoint.get("generator") or {}).items()}
+
+
+def _step(path: str, checkpoint: dict[str, Any]) -> int:
+    optimizer = checkpoint.get("optim")
+    if isinstance(optimizer, dict) and "training_step" in optimizer:
+        return int(optimizer["training_step"]) - 1
+    in_name = re.search(r"_step_(\d+)", os.path.basename(path))
+    return int(in_name[1]) if in_name else 0

@@ -1,0 +1,1 @@
+"""Plain data, which passes from measuring to storing and back out of a run folder."""

@@ -1,0 +1,1 @@
+"""One optimizer step: the recorder, its quantities, the schedule and the guard."""
