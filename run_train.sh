@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # ./run_train.sh [flags]            trains the demo
-# ./run_train.sh my.yaml [flags]    trains your config, from your working folder
+# ./run_train.sh my.yaml [flags]    trains your OpenNMT-py or Eole config, from your working folder
 set -euo pipefail
 
 if [[ ${1:-} == -config || ${1:-} == --config ]]; then
@@ -17,18 +17,23 @@ if [[ $# -eq 0 || $1 == -* ]]; then
     cd "$ROOT"
     set -- configs/demo.yaml "$@"
 fi
+framework=opennmt train=onmt-train-gradlog
+if grep -qE '^(model|training) *:' "$1"; then  # OpenNMT-py has neither key.
+    need_eole
+    framework=eole train=eole-train-gradlog
+fi
 for word in "$@"; do
     if [[ $word == -h || $word == -help || $word == --help ]]; then
-        exec onmt-train-gradlog --help
+        exec "$train" --help
     fi
 done
 if grep -q runs/dates/ "$1" && [[ ! -d runs/dates ]]; then  # The corpus of the example configs.
     python "$ROOT/scripts/dates.py" runs/dates
 fi
 
-places=$(python "$ROOT/scripts/prepare_run.py" -config "$@")
+places=$(python "$ROOT/scripts/prepare_run.py" "$framework" -config "$@")
 status=0
-onmt-train-gradlog -config "$@" || status=$?
+"$train" -config "$@" || status=$?
 
 # A run that stopped on a non-finite gradient (3) is the one most worth a look.
 if [[ -n $places && ($status -eq 0 || $status -eq 3) ]]; then

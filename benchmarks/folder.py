@@ -14,10 +14,10 @@ from pathlib import Path
 from statistics import median
 
 from onmt_gradlog import open_run
-from onmt_gradlog.util.messages import format_bytes
 from onmt_gradlog.records.rows import PARAMETER_KINDS, Histogram, Measurement, Scalars, StepRow
 from onmt_gradlog.store.reader import Run, describe
 from onmt_gradlog.store.writer import RunWriter
+from onmt_gradlog.util.messages import format_bytes
 
 from . import process
 from .workload import SWITCHES, Workload, print_table

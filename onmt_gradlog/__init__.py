@@ -1,4 +1,4 @@
-"""Record and edit the gradients, updates and hidden states of OpenNMT-py runs."""
+"""Record, explain and edit the gradients, updates and hidden states of a training run."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -6,18 +6,29 @@ from typing import TYPE_CHECKING, Any
 from .errors import GradlogError, NonFiniteGradient
 
 if TYPE_CHECKING:
+    from .api import score, trace
     from .pytorch.watcher import watch
-    from .analysis.tracing import trace
+    from .report.plotting import plot
     from .store.reader import open_run
 
-__version__ = "0.1.0"
-__all__ = ["GradlogError", "NonFiniteGradient", "open_run", "trace", "watch"]
+__version__ = "0.2.0"
+__all__ = ["GradlogError", "NonFiniteGradient", "open_run", "plot", "score", "trace", "watch"]
 
-# Imported on first use: reading a run needs no torch, and `watch` needs no OpenNMT.
-_HOMES = {"open_run": ".store.reader", "trace": ".analysis.tracing", "watch": ".pytorch.watcher"}
+# Imported on first use: reading a run needs no torch, and `watch` needs no framework.
+_HOMES = {
+    "open_run": ".store.reader",
+    "plot": ".report.plotting",
+    "score": ".api",
+    "trace": ".api",
+    "watch": ".pytorch.watcher",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -4,6 +4,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from .util.messages import printable
+
 
 class GradlogError(Exception):
     """Base of every error that this package raises on purpose."""
@@ -16,6 +18,16 @@ class UsageError(GradlogError, ValueError):
 
     def __init__(self, *problems: str) -> None:
         super().__init__("\n".join(problems))
+
+
+class MissingFramework(UsageError, ImportError):
+    """OpenNMT-py or Eole is needed, and cannot be imported."""
+
+
+class NotRecorded(GradlogError, KeyError):
+    """A run has no such step, histogram or state."""
+
+    __str__ = Exception.__str__  # KeyError's would put the message in quotes.
 
 
 class RunError(GradlogError):
@@ -38,7 +50,7 @@ def exit_on_error(program: str, quiet: bool = False) -> Iterator[None]:
         yield
     except GradlogError as error:
         for line in [] if quiet else str(error).splitlines():
-            print(f"{program}: {line}", file=sys.stderr)
+            print(f"{program}: {printable(line)}", file=sys.stderr)
         sys.exit(error.exit_code)
     except KeyboardInterrupt:
         sys.exit(130)

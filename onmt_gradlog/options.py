@@ -2,13 +2,14 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from argparse import ArgumentParser
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from .errors import UsageError
 from .util.messages import nearest
-from .util.text import parse_yaml, read_text
+from .util.text import parse_yaml, read_config
 
 OPEN_ENDED_STEPS = 100_000
 
@@ -32,7 +33,7 @@ def number(value: Any) -> float:
     try:
         if not isinstance(value, bool) and math.isfinite(result := float(value)):
             return result
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         pass
     raise ValueError("must be a number")
 
@@ -61,7 +62,7 @@ def path(value: Any) -> str:
 
 
 def globs(value: Any) -> tuple[str, ...]:
-    items = value if isinstance(value, list | tuple) else [value]
+    items = value if isinstance(value, list | tuple | set) else [value]
     if not all(isinstance(item, str) and item.strip() for item in items):
         raise ValueError("must be a glob or a list of globs")
     return tuple(item.strip() for item in items)
@@ -86,7 +87,7 @@ def _edit_list(value: Any) -> tuple[Any, ...]:
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         value = parse_yaml(value, "the list")
     elif isinstance(value, str | os.PathLike):
-        value = parse_yaml(read_text(path(value)), path(value))
+        value = parse_yaml(read_config(path(value)), path(value))
     if isinstance(value, Mapping) and "use" in value:
         return (value,)
     if not isinstance(value, list | tuple):
@@ -139,6 +140,9 @@ class Options:
     gradlog_sentences: int | None = _option(
         4, _sentence_count, "4", "The first N sentences of a step give its states; or `all`"
     )
+    gradlog_heads: bool = _option(
+        False, boolean, "false", "Add every head of a Transformer's attention to the states"
+    )
     gradlog_probe_src: str = _option(
         "", path, "none", "A file of fixed sentences, traced in eval mode at each state step"
     )
@@ -190,8 +194,9 @@ class Options:
     def idle_keys(self) -> list[str]:
         """A warning for each option that is set while the switch it needs is off."""
         idle = []
-        if self.gradlog_probe_src and not self.log_hidden_states:
-            idle.append("gradlog_probe_src has no effect without log_hidden_states")
+        for key in ("gradlog_probe_src", "gradlog_heads"):
+            if getattr(self, key) and not self.log_hidden_states:
+                idle.append(f"{key} has no effect without log_hidden_states")
         for key in ("gradlog_cosines", "gradlog_tensor_every"):
             if getattr(self, key) and not (self.log_gradients or self.log_updates):
                 idle.append(f"{key} has no effect without log_gradients or log_updates")
@@ -203,6 +208,43 @@ TABLE = {option.name: option.metadata for option in fields(Options)}
 NOTHING_ON = (
     "gradlog is off: set log_gradients, log_updates or log_hidden_states to true to record this run"
 )
+
+
+def is_meant_for_us(key: str) -> bool:
+    """Whether an unknown key looks like one of ours, misspelt."""
+    key = key.lower().replace("-", "_")
+    cutoff = 0.72 if key.startswith("log_") else 0.85
+    return key.startswith(("gradlog", "log_grad")) or nearest(key, TABLE, cutoff) is not None
+
+
+def nested_keys(
+    mapping: Mapping[Any, Any], above: tuple[str, ...] = ()
+) -> Iterator[tuple[str, ...]]:
+    """The paths of the keys under the top level."""
+    for key, value in mapping.items():
+        path = (*above, str(key))
+        if above:
+            yield path
+        if isinstance(value, Mapping) and len(path) < 4 and path[0] not in TABLE:
+            yield from nested_keys(value, path)
+
+
+def misplaced_options(config: Mapping[Any, Any], theirs: Collection[str] = ()) -> Iterator[str]:
+    """`theirs` are the framework's own keys, which may resemble ours."""
+    for *parents, key in nested_keys(config):
+        if key in TABLE or (parents != ["data"] and key not in theirs and is_meant_for_us(key)):
+            meant = "" if key in TABLE else f" as {nearest(key, TABLE)}"
+            yield f"{key} is indented under {'.'.join(parents)}, but belongs at the top level{meant}"
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("Gradlog")
+    shapes: dict[Any, Any] = {boolean: {"nargs": "?", "const": "true"}, globs: {"nargs": "+"}}
+    for key, about in TABLE.items():
+        # Naming the default ourselves stops argparse from adding "(default: None)".
+        text = f"{about['meaning']} (default: {about['shown']})%(default).0s".replace("`", "")
+        shape = shapes.get(about["convert"], {})
+        group.add_argument(f"--{key}", f"-{key}", metavar="VALUE", help=text, **shape)
 
 
 def unknown_option(key: str) -> str:

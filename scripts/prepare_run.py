@@ -1,33 +1,66 @@
-"""For run_train.sh, with its arguments: builds the vocabulary files that are missing, then
-prints the run folder and TensorBoard's folder, or nothing if the config records nothing."""
+"""For run_train.sh, with the framework's name and its arguments: builds the vocabulary files that
+are missing, then prints the run folder and TensorBoard's, or nothing if nothing is recorded."""
 
 import os
 import shutil
 import sys
 import tempfile
-from argparse import Namespace
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from pathlib import Path
+from typing import Any
 
 from onmt_gradlog.cli import hide_opennmt_deprecations
 from onmt_gradlog.errors import exit_on_error
+from onmt_gradlog.options import Options
 
 
-def build_missing_vocabulary(opt: Namespace) -> None:
-    from onmt.bin import build_vocab
-
+def prepare_opennmt(argv: list[str]) -> None:
     from onmt_gradlog.opennmt import config
     from onmt_gradlog.opennmt.inputs import checked_inputs
 
-    wanted = {"src": opt.src_vocab, "tgt": None if opt.share_vocab else opt.tgt_vocab}
+    from onmt.bin import build_vocab, train  # isort: skip
+
+    parsed = config.parse(train._get_parser(), argv)
+    opt = parsed.opt
+
+    def build(scratch: str) -> None:
+        flags = ["-n_sample", "-1", "-save_data", opt.save_data or f"{scratch}/data"]
+        own = config.parse(build_vocab._get_parser(), [*argv, *flags]).opt
+        own.src_vocab, own.tgt_vocab = f"{scratch}/src", f"{scratch}/tgt"
+        with checked_inputs(own):
+            build_vocab.build_vocab_main(own)
+
+    build_missing_vocabulary(opt, build)
+    print_folders(parsed.options, opt.save_model, opt)
+
+
+def prepare_eole(argv: list[str]) -> None:
+    from onmt_gradlog.eole.config import parse
+    from onmt_gradlog.eole.launch import checked_inputs
+
+    from eole.bin.run.build_vocab import BuildVocabConfig, build_vocab_main  # isort: skip
+
+    parsed = parse(argv, "run_train.sh")
+    config = parsed.config
+
+    def build(scratch: str) -> None:
+        own = {"src_vocab": f"{scratch}/src", "tgt_vocab": f"{scratch}/tgt", "n_sample": -1}
+        own |= {"save_data": config.save_data or f"{scratch}/data"}
+        with checked_inputs(config):
+            build_vocab_main(BuildVocabConfig(**parsed.content | own))
+
+    build_missing_vocabulary(config, build)
+    print_folders(parsed.options, config.training.model_path.rstrip("/"), config)
+
+
+def build_missing_vocabulary(config: Any, build: Callable[[str], None]) -> None:
+    wanted = {"src": config.src_vocab, "tgt": None if config.share_vocab else config.tgt_vocab}
     if all(os.path.exists(path) for path in filter(None, wanted.values())):
         return
     # Built elsewhere first, so that a file which is already there is never replaced.
-    with tempfile.TemporaryDirectory() as scratch, checked_inputs(), redirect_stdout(sys.stderr):
-        flags = ["-n_sample", "-1", "-save_data", opt.save_data or f"{scratch}/data"]
-        own = config.parse(build_vocab._get_parser(), [*sys.argv[1:], *flags]).opt
-        own.src_vocab, own.tgt_vocab = f"{scratch}/src", f"{scratch}/tgt"
-        build_vocab.build_vocab_main(own)
+    with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
+        build(scratch)
         for side, path in wanted.items():
             for built in Path(scratch).glob(f"{side}*") if path else ():
                 target = Path(path + built.name.removeprefix(side))
@@ -36,23 +69,14 @@ def build_missing_vocabulary(opt: Namespace) -> None:
                     shutil.copyfile(built, target)
 
 
-def main() -> None:
-    from onmt.bin import train
-
-    from onmt_gradlog.opennmt import config
-
-    parsed = config.parse(train._get_parser(), sys.argv[1:])
-    opt = parsed.opt
-    build_missing_vocabulary(opt)
-    if parsed.options.active:
-        folder = os.path.abspath(parsed.options.gradlog_dir or f"{opt.save_model}_gradlog")
-        print(folder)
-        print(
-            os.path.abspath(opt.tensorboard_log_dir) if opt.tensorboard else f"{folder}/tensorboard"
-        )
+def print_folders(options: Options, model: str, config: Any) -> None:
+    if options.active:
+        folder = options.gradlog_dir or f"{model}_gradlog"
+        events = config.tensorboard_log_dir if config.tensorboard else f"{folder}/tensorboard"
+        print(os.path.abspath(folder), os.path.abspath(events), sep="\n")
 
 
 if __name__ == "__main__":
     hide_opennmt_deprecations()
     with exit_on_error("run_train.sh"):
-        main()
+        {"opennmt": prepare_opennmt, "eole": prepare_eole}[sys.argv[1]](sys.argv[2:])

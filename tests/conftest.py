@@ -7,7 +7,12 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
+import torch
+
+from onmt_gradlog.measure.statistics import summarize
 from tests.support.project import Project  # noqa: E402
+
+summarize([torch.ones(1)])
 
 
 @pytest.fixture

@@ -9,48 +9,53 @@ from torch import Tensor, nn
 
 
 class Blame:
-    """Run a forward and a backward pass inside `attached()`, then read `culprit`."""
+    """Run a forward and a backward pass inside `attached()`, then read `culprit` and `place`."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._running: list[str] = []
-        self.culprit: str | None = None
+        self._labels = {"loss": "the loss"}
+        self.culprit = ""  # The module's name.
+        self.place = ""  # The same in words.
 
     @contextmanager
     def attached(self) -> Iterator[None]:
         with ExitStack() as hooks:
             for name, module in self._model.named_modules():
-                label = f"{name or 'the model'} ({type(module).__name__})"
-                hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, label)))
-                hooks.enter_context(module.register_forward_hook(partial(self._leave, label)))
+                name = name or "model"
+                self._labels[name] = f"{name} ({type(module).__name__})"
+                hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
+                hooks.enter_context(module.register_forward_hook(partial(self._leave, name)))
             yield
 
-    def check(self, place: str, tensor: Tensor | None) -> None:
-        if self.culprit is None and tensor is not None and not tensor.isfinite().all():
-            self.culprit = place
+    def check(self, culprit: str, place: str, tensor: Tensor | None) -> None:
+        if not self.place and tensor is not None and not tensor.isfinite().all():
+            self.culprit, self.place = culprit, place
 
-    def _enter(self, label: str, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        self._running.append(label)
+    def _enter(self, name: str, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        self._running.append(name)
 
         def alias(tensor: Tensor) -> Tensor:
             if not tensor.requires_grad:
                 return tensor
             # The alias receives this module's share of the gradient, and no other's.
             own = tensor.view_as(tensor)
-            own.register_hook(partial(self.check, f"the backward output of {label}"))
+            own.register_hook(
+                partial(self.check, name, f"the backward output of {self._labels[name]}")
+            )
             return own
 
         return _map_tensors(alias, args)
 
-    def _leave(self, label: str, module: nn.Module, args: Any, output: Any) -> None:
+    def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
         self._running.pop()
-        caller = self._running[-1] if self._running else "the loss"
+        caller, label = self._running[-1] if self._running else "loss", self._labels[name]
 
         def inspect(tensor: Tensor) -> Tensor:
-            self.check(f"the forward output of {label}", tensor)
+            self.check(name, f"the forward output of {label}", tensor)
             if tensor.requires_grad:
-                place = f"the backward pass of {caller}, on its way into {label}"
-                tensor.register_hook(partial(self.check, place))
+                place = f"the backward pass of {self._labels[caller]}, on its way into {label}"
+                tensor.register_hook(partial(self.check, caller, place))
             return tensor
 
         _map_tensors(inspect, output)

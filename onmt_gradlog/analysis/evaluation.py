@@ -1,32 +1,64 @@
-"""Eval-mode passes over given sentences: what probes and `trace` share."""
+"""Eval-mode passes over given sentences: what probes, `trace` and `score` share."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import torch
 
-from .isolation import evaluating, states_only, undisturbed
-from ..capture.layout import GRADIENT_SIGNALS
-from ..capture.sentences import StateCapture
+from ..capture.layout import Layout
+from ..capture.sentences import Selection, StateCapture
 from ..errors import UsageError
-from ..util.globs import matches, unmatched
-from ..records.rows import Sentence
-from ..util.shadow import shadow
-from ..opennmt import release
-from ..capture.seq2seq import copies, describe, is_language_model, neighbours_matter
-from .examples import Example
-from ..opennmt.adapter import Words
+from ..records.states import Sentence, StateKey
+from ..util.globs import chosen, matches
+from .adapter import Adapter, Batch, Example, Prediction, forward
+from .isolation import evaluating, states_only
 
 BATCH_TOKENS = 1024
 
 
-def choose_states(key: str, globs: Sequence[str], names: Sequence[str]) -> list[str]:
-    if problems := unmatched(key, globs, names, "state that this model and input give"):
-        raise UsageError(*problems)
-    return [name for name in names if not globs or matches(name, globs)]
+def choose_states(
+    option: str,
+    globs: Sequence[str],
+    offered: Sequence[StateKey],
+    withheld: dict[str, Sequence[StateKey]],
+) -> list[StateKey]:
+    """`withheld` says what else the user would have to give, and the states that would bring."""
+    keys = {key.name: key for key in offered}
+    for glob in (glob for glob in globs if not any(matches(name, [glob]) for name in keys)):
+        for need, others in withheld.items():
+            if any(matches(key.name, [glob]) for key in others):
+                raise UsageError(f"{option}: '{glob}' needs {need}")
+    return [keys[name] for name in chosen(option, globs, keys, "state of this model")]
+
+
+def groups(adapter: Adapter, examples: Sequence[Example]) -> Iterator[list[int]]:
+    """The places of the examples that have tokens, as batches of similar length."""
+    budget = 0 if adapter.neighbours_matter else BATCH_TOKENS
+    group: list[int] = []
+    longest = 0
+    for place in sorted(range(len(examples)), key=lambda place: -len(examples[place].src)):
+        length = max(len(examples[place].src), len(examples[place].tgt))
+        pads = bool(group) and len(examples[place].src) != len(examples[group[0]].src)
+        is_full = bool(group) and max(longest, length) * (len(group) + 1) > budget
+        if is_full or (pads and adapter.source_padding_matters):
+            yield group
+            group, longest = [], 0
+        if length:
+            group.append(place)
+            longest = max(longest, length)
+    if group:
+        yield group
+
+
+def batch_of(adapter: Adapter, examples: Sequence[Example]) -> Batch:
+    """A model may translate a line as nothing but its end, which no framework's batch can hold."""
+    vocabulary = adapter.vocabulary
+    batch = adapter.batch([e if e.tgt else replace(e, tgt=[vocabulary.end]) for e in examples])
+    for row in (row for row, example in enumerate(examples) if not example.tgt):
+        batch.gold[row, 1:] = vocabulary.padding
+    return batch
 
 
 @dataclass
@@ -39,112 +71,57 @@ class Totals:
 class Evaluator:
     """Without targets it runs the encoder alone."""
 
-    def __init__(self, model: Any, loss: Any, vocabs: Any, has_targets: bool) -> None:
-        self._model = model
-        self._loss = loss
-        self._vocabs = vocabs
+    def __init__(self, adapter: Adapter, keys: Sequence[StateKey], has_targets: bool) -> None:
+        self._adapter = adapter
         self._has_targets = has_targets
-        self._words = Words(model, vocabs)
-        self._layout = describe(model)
-        self._batch_tokens = 0 if neighbours_matter(model, loss) else BATCH_TOKENS
-        self.gaps = self._layout.gaps
-        self.names = [
-            name
-            for name in self._layout.names()
-            if has_targets or (name.startswith("encoder.") and not name.endswith(GRADIENT_SIGNALS))
-        ]
+        self._selection = Selection(adapter.layout, keys)
+        self._flow_selection = _of_gradients(adapter.layout)
         self.totals = Totals()
 
-    def states(
-        self, examples: Sequence[Example], names: Sequence[str], into_parameters: bool = False
-    ) -> list[Sentence]:
+    def states(self, examples: Sequence[Example], into_parameters: bool = False) -> list[Sentence]:
         """One sentence per example, in order. Gradients are those of the summed loss."""
-        found: dict[int, Sentence] = {}
-        for group in self._groups(examples):
-            with self._isolated(), nullcontext() if into_parameters else states_only(self._model):
-                sentences = self._run(group, names, self._backward)
-            found |= {example.line: s for example, s in zip(group, sentences, strict=True)}
-        return [found.get(example.line) or self._empty(example, names) for example in examples]
-
-    def last_word_gradients(self, examples: Sequence[Example]) -> list[Sentence]:
-        """The decoder's `dh` and `dc` under the loss of each sentence's last word alone."""
-        names = [n for n in self.names if n.startswith("decoder.") and n.endswith(GRADIENT_SIGNALS)]
-        sentences = []
-        for group in self._groups(examples):
+        model, found = self._adapter.model, {}
+        for group in groups(self._adapter, examples):
             with (
-                self._isolated(),
-                states_only(self._model),
-                shadow(self._loss, lambda_coverage=0.0),
+                evaluating(self._adapter),
+                nullcontext() if into_parameters else states_only(model),
             ):
-                sentences += self._run(group, names, self._backward_from_last_word)
-        return sentences
+                found |= zip(
+                    group, self._run([examples[i] for i in group], self.totals), strict=True
+                )
+        return [found.get(place) or self._empty(example) for place, example in enumerate(examples)]
 
-    @contextmanager
-    def _isolated(self) -> Iterator[None]:
-        decoder = self._model.decoder
-        with (
-            undisturbed(self._model),
-            evaluating(self._model),
-            shadow(decoder, state=dict(decoder.state)),
-            # These terms need an alignment file or a second model.
-            shadow(self._loss, lambda_align=0.0, lm_generator=None, lm_prior_model=None),
-            torch.enable_grad(),
-        ):
-            yield
+    def last_word_gradients(self, examples: Sequence[Example]) -> Iterator[Sentence]:
+        """Every `dh` and `dc` under the loss of each sentence's last word alone."""
+        for group in groups(self._adapter, examples):
+            with evaluating(self._adapter), states_only(self._adapter.model):
+                batch = batch_of(self._adapter, [examples[place] for place in group])
+                sentences = self._adapter.vocabulary.sentences(batch)
+                capture = StateCapture(self._flow_selection, None)
+                with capture.attached():
+                    losses = forward(self._adapter, batch).losses
+                last = torch.tensor([len(s.tgt) - 2 for s in sentences])[:, None]
+                losses.backward((torch.arange(losses.shape[1]) == last).to(losses))
+                capture.finish(sentences, batch.gold.shape[1])
+            yield from sentences
 
-    def _groups(self, examples: Sequence[Example]) -> Iterator[list[Example]]:
-        group: list[Example] = []
-        longest = 0
-        for example in sorted((e for e in examples if e.src), key=lambda e: -len(e.src)):
-            length = max(len(example.src), len(example.tgt))
-            if group and max(longest, length) * (len(group) + 1) > self._batch_tokens:
-                yield group
-                group, longest = [], 0
-            group.append(example)
-            longest = max(longest, length)
-        if group:
-            yield group
-
-    def _run(self, group: Sequence[Example], names: Sequence[str], backward: Any) -> list[Sentence]:
-        model = self._model
-        fields = [
-            {"src": e.src, "tgt": e.tgt} | ({"src_feats": e.features} if e.features else {})
-            for e in group
-        ]
-        device = next(model.parameters()).device
-        batch = release.make_batch(fields, self._vocabs, copies(model), device)
-        src, tgt, lengths = release.model_inputs(batch)
-        sentences = self._words.sentences(src, tgt, lengths)
+    def _run(self, group: Sequence[Example], totals: Totals) -> list[Sentence]:
+        adapter = self._adapter
+        batch = batch_of(adapter, group)
+        sentences = adapter.vocabulary.sentences(batch)
         for sentence, example in zip(sentences, group, strict=True):
             self._restore_words(sentence, example)
-
-        capture = StateCapture(self._layout, names, sentences, self._words.target_length(tgt))
+        capture = StateCapture(self._selection, None)
         if self._has_targets:
             with capture.attached():
-                outputs = model(src, tgt, lengths)
-            backward(batch, outputs, sentences)
+                prediction = forward(adapter, batch)
+            give_log_probs(sentences, prediction.log_probs)
+            _backward(prediction, sentences, totals)
         else:
             with capture.attached(), torch.no_grad():
-                model.encoder(src, lengths)
-        return capture.finish()
-
-    def _backward(self, batch: Any, outputs: Any, sentences: Sequence[Sentence]) -> None:
-        loss, stats = self._loss(batch, *outputs)
-        loss.backward()
-        self.totals.loss += stats.loss
-        self.totals.tokens += stats.n_words
-        self.totals.batches += 1
-
-    def _backward_from_last_word(
-        self, batch: Any, outputs: Any, sentences: Sequence[Sentence]
-    ) -> None:
-        target = release.model_inputs(batch)[1]
-        masked = torch.full_like(target, self._words.padding_id)
-        for row, sentence in enumerate(sentences):
-            if len(sentence.tgt) >= 2:
-                place = row, self._words.first_target + len(sentence.tgt) - 2
-                release.batch_first(masked)[place] = release.batch_first(target)[place]
-        self._loss(release.with_target(batch, masked), *outputs)[0].backward()
+                adapter.encode(batch)
+        capture.finish(sentences, batch.gold.shape[1])
+        return sentences
 
     def _restore_words(self, sentence: Sentence, example: Example) -> None:
         """The batch shows the special tokens; the example shows what `<unk>` stands for."""
@@ -152,21 +129,41 @@ class Evaluator:
         start = max(0, len(sentence.src) - len(example.src))  # A language model's <s>.
         sentence.src[start:] = example.src[: len(sentence.src) - start]
         # A language model without a start token has nothing to predict its first word from.
-        given = 1 if is_language_model(self._model) and not start else 0
-        sentence.tgt[:-1] = example.tgt[given : given + len(sentence.tgt) - 1]
+        given = 1 if self._adapter.is_language_model and not start else 0
+        words = example.tgt[given : given + len(sentence.tgt) - 1]
+        sentence.tgt[: len(words)] = words
         if not self._has_targets:
-            sentence.tgt = []
+            sentence.tgt, sentence.tgt_unknown = [], []
 
-    def _empty(self, example: Example, names: Sequence[str]) -> Sentence:
+    def _empty(self, example: Example) -> Sentence:
         """No rows, but the same names and widths as any other sentence."""
-        states = {n: torch.zeros(0, self._widths[n]) for n in names if n in self._widths}
-        return Sentence([], [], example.line, states)
+        states = {name: torch.zeros(0, width) for name, width in self._widths.items()}
+        log_probs = torch.zeros(0) if self._has_targets else None
+        return Sentence(
+            [], [], example.line, states, None, log_probs, state_keys=self._selection.keys
+        )
 
     @cached_property
     def _widths(self) -> dict[str, int]:
         """The units of each state, from a pass over a stand-in that counts toward nothing."""
-        words = ["."] * 2
-        stand_in = Example(0, words, words, [words] * len(self._vocabs.get("src_feats", [])))
-        with self._isolated(), states_only(self._model), shadow(self, totals=Totals()):
-            (sample,) = self._run([stand_in], self.names, self._backward)
-        return {n: 0 if n == "attention" else state.shape[1] for n, state in sample.states.items()}
+        with evaluating(self._adapter), states_only(self._adapter.model):
+            (sample,) = self._run([Example(0, [".", "."], [".", "."])], Totals())
+        keys = sample.state_keys
+        return {n: s.shape[1] * (keys[n].columns == "units") for n, s in sample.states.items()}
+
+
+def give_log_probs(sentences: Sequence[Sentence], log_probs: torch.Tensor) -> None:
+    for sentence, row in zip(sentences, log_probs.detach().cpu(), strict=False):
+        sentence.log_probs = row[: len(sentence.tgt)].clone()
+
+
+def _backward(prediction: Prediction, sentences: Sequence[Sentence], totals: Totals) -> None:
+    loss = prediction.sentence_losses.sum()
+    loss.backward()
+    totals.loss += loss.item()
+    totals.tokens += sum(len(sentence.tgt) for sentence in sentences)
+    totals.batches += 1
+
+
+def _of_gradients(layout: Layout) -> Selection:
+    return Selection(layout, [key for key in layout.keys() if key.is_gradient])

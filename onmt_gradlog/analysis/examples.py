@@ -1,102 +1,169 @@
 """From lines of text to tokenised examples, as the model's training data was tokenised."""
 
-import copy
-from argparse import Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
-from typing import Any
-
-from onmt.transforms import TransformPipe, get_transforms_cls, make_transforms
+from itertools import islice, zip_longest
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 from ..errors import UsageError
 from ..util.messages import logger
-from ..opennmt import release
+from ..util.text import MAX_LINE, read_lines
+from .adapter import Adapter, Example
 
 MAX_TOKENS = 1024
+MAX_TOKEN_LENGTH = 1000
 
-_TOKENISERS = ("sentencepiece", "bpe", "onmt_tokenize", "inferfeats")
+# Of the transforms that can split words, the marks that each leaves on the pieces.
+PIECE_MARKERS = {"sentencepiece": ("▁",), "bpe": ("@@",), "onmt_tokenize": ("￭", "▁")}
 # These change the text too, but differently for each corpus, so only the user can know how.
 _PER_CORPUS = ("prefix", "suffix", "normalize")
 
+T = TypeVar("T")
 
-@dataclass(frozen=True)
-class Example:
-    """One input line. It has no tokens at all if either side of it is empty."""
 
+class TooLong(UsageError):
+    """A line is past a limit."""
+
+
+class InPieces(UsageError):
+    """A line would be split a second time."""
+
+
+class Pair(NamedTuple):
     line: int
-    src: list[str]
-    tgt: list[str]
-    features: list[list[str]] | None = None
+    source: str
+    target: str | None
 
 
 @dataclass(frozen=True)
 class Text:
+    """Lines that can be gone through more than once."""
+
     name: str  # For messages.
-    lines: Iterable[str]
+    given: Sequence[str] | None = None  # Else `name` is a file.
+
+    @classmethod
+    def of_file(cls, path: str) -> "Text":
+        if Path(path).exists() and not Path(path).is_file():
+            raise UsageError(f"{path} must be a file, since it is checked before it is used")
+        return cls(path)
+
+    @classmethod
+    def of_argument(cls, name: str, lines: Any) -> "Text":
+        """Each line is a string, or a list of tokens."""
+        try:
+            if isinstance(lines, str | bytes):
+                raise TypeError
+            return cls(name, [line if isinstance(line, str) else " ".join(line) for line in lines])
+        except TypeError:
+            raise UsageError(
+                f"{name} takes lists of lines, not one string or a path; each line is a string "
+                "or a list of tokens"
+            ) from None
+
+    def __iter__(self) -> Iterator[str]:
+        return read_lines(self.name) if self.given is None else iter(self.given)
+
+
+class Corpus(NamedTuple):
+    src: Text
+    tgt: Text | None
+    name: str = ""
+    transforms: Sequence[str] | None = None  # None for those of the checkpoint's first corpus.
+
+    def pairs(self) -> Iterator[Pair]:
+        if self.tgt is None:
+            yield from (Pair(number, line, None) for number, line in enumerate(self.src, 1))
+            return
+        both = zip_longest(self.src, self.tgt)
+        for number, (source, target) in enumerate(both, 1):
+            if source is None or target is None:
+                short, long = (self.src, self.tgt) if source is None else (self.tgt, self.src)
+                raise UsageError(
+                    f"{short.name} has {number - 1} lines and {long.name} has "
+                    f"{number + sum(1 for _ in both)}; they must have one line per sentence pair"
+                )
+            yield Pair(number, source, target)
 
 
 class Tokenizer:
-    def __init__(self, opt: Namespace, vocabs: Any) -> None:
-        self._opt = opt
-        corpora = opt.data if isinstance(getattr(opt, "data", None), dict) else {}
-        training = [corpus for name, corpus in corpora.items() if name != "valid"]
-        used = training[0]["transforms"] if training else getattr(opt, "transforms", None) or []
-        if skipped := [name for name in used if name in _PER_CORPUS]:
-            logger.warning("gradlog applies no %s transform: do that beforehand", "/".join(skipped))
-
-        # No sampling of pieces, and no seed, which would reset the training's generators.
-        steady = copy.copy(opt)
-        vars(steady).update(seed=-1, src_subword_alpha=0, tgt_subword_alpha=0)
-        vars(steady).update(src_subword_nbest=1, tgt_subword_nbest=1)
-        names = [name for name in used if name in _TOKENISERS]
-        try:
-            transforms = make_transforms(steady, get_transforms_cls(names), vocabs)
-        except (OSError, ImportError, RuntimeError, ValueError) as error:
-            raise UsageError(
-                f"cannot set up the model's tokenisation ({', '.join(names)}): {error}. Its "
-                "subword files must be where the training config named them, seen from this folder"
-            ) from error
-        self._pipe = TransformPipe.build_from(list(transforms.values()))
-
-    def examples(self, src: Text, tgt: Text | None) -> Iterator[Example]:
-        if tgt is None:
-            for number, line in enumerate(src.lines, 1):
-                yield self._example(number, src, line, src, None)
-            return
-        pairs = zip_longest(src.lines, tgt.lines)
-        for number, (source, target) in enumerate(pairs, 1):
-            if source is None or target is None:
-                short, long = (src, tgt) if source is None else (tgt, src)
-                raise UsageError(
-                    f"{short.name} has {number - 1} lines and {long.name} has "
-                    f"{number + sum(1 for _ in pairs)}; they must have one line per sentence pair"
-                )
-            yield self._example(number, src, source, tgt, target)
-
-    def _example(
-        self, number: int, src: Text, source: str, tgt: Text, target: str | None
-    ) -> Example:
-        source = source.lstrip("\ufeff").strip()
+    def __init__(
+        self, adapter: Adapter, corpus: Corpus, tokenized: bool = False, flag: str = ""
+    ) -> None:
+        """`flag` is how the user says `tokenized`, if they can."""
+        self.corpus = corpus if adapter.reads_targets else corpus._replace(tgt=None)
         # Batches need a target, so a line without one borrows a word that is never decoded.
-        target_words = ["."] if target is None else release.split(target.lstrip("\ufeff"))
-        if not source or not target_words:
-            return Example(number, [], [])
+        self._no_target = None if adapter.is_language_model else "."
+        self._flag = flag
         try:
-            source, features = release.split_features(source, self._opt)
-        except AssertionError as error:
-            raise UsageError(f"{src.name}, line {number}: {error}") from error
-        words = release.split(source)
-        fields: dict[str, Any] = {"src": words, "src_original": words, "tgt": target_words}
-        if features is not None:
-            fields["src_feats"] = [release.split(feature) for feature in features]
-        fields = self._pipe.apply(fields, is_train=False)
-        if not fields["src"] or not fields["tgt"]:
-            return Example(number, [], [])
-        for text, tokens in ((src, fields["src"]), (tgt, fields["tgt"])):
+            self._splitter = adapter.splitter([] if tokenized else corpus.transforms)
+        except (OSError, ImportError, RuntimeError, ValueError) as error:
+            cure = f". Or give text that is already in pieces, with {flag}" if flag else ""
+            raise UsageError(
+                f"cannot set up the model's tokenisation: {error}. Its subword files must be "
+                f"where the training config named them, seen from this folder{cure}"
+            ) from error
+        # A training corpus is split as training split it, whatever it holds.
+        markers = self._splitter.markers if corpus.transforms is None else ()
+        words = (*adapter.vocabulary.src, *adapter.vocabulary.tgt) if markers else ()
+        self._pieces = {
+            word for word in words if word.startswith(markers) or word.endswith(markers)
+        }
+        self._pieces.discard("@@")  # Alone, that is a word.
+
+    def examples(self) -> Iterator[Example]:
+        return map(self.example, self.corpus.pairs())
+
+    def example(self, pair: Pair) -> Example:
+        src, tgt = self.corpus.src, self.corpus.tgt or self.corpus.src
+        source = self._checked(src, pair.line, pair.source)
+        target = (
+            self._no_target if pair.target is None else self._checked(tgt, pair.line, pair.target)
+        )
+        if not source or target == "":
+            return Example(pair.line, [], [])
+        try:
+            example = self._splitter.split(pair.line, source, target)
+        except ValueError as error:
+            raise UsageError(f"{src.name}, line {pair.line}: {error}") from error
+        for text, tokens in ((src, example.src), (tgt, example.tgt)):
             if len(tokens) > MAX_TOKENS:
-                raise UsageError(
-                    f"{text.name}, line {number}: {len(tokens):,} tokens, past the limit of "
+                raise TooLong(
+                    f"{text.name}, line {pair.line}: {len(tokens):,} tokens, past the limit of "
                     f"{MAX_TOKENS:,}; give one sentence per line"
                 )
-        return Example(number, fields["src"], fields["tgt"], fields.get("src_feats"))
+            if max(map(len, tokens), default=0) > MAX_TOKEN_LENGTH:
+                raise TooLong(
+                    f"{text.name}, line {pair.line}: a token is past the limit of "
+                    f"{MAX_TOKEN_LENGTH:,} characters"
+                )
+        return example if example.src and example.tgt else Example(pair.line, [], [])
+
+    def _checked(self, text: Text, number: int, line: str) -> str:
+        where = f"{text.name}, line {number}"
+        if len(line) > MAX_LINE:
+            raise TooLong(
+                f"{where}: past the limit of {MAX_LINE:,} characters; give one sentence per line"
+            )
+        if "\0" in line:
+            raise UsageError(f"{where}: a NUL character, which text has not; save it as UTF-8")
+        if self._pieces and (piece := next(filter(self._pieces.__contains__, line.split()), None)):
+            raise InPieces(
+                f"{where}: {piece} is one of the model's own pieces, and would be split again; "
+                f"for text that is already in pieces, give {self._flag}"
+            )
+        return line.lstrip("\ufeff").strip()
+
+
+def steady_transforms(used: Sequence[str], also: Sequence[str] = ()) -> list[str]:
+    """Of a corpus's transforms, those that tokenise it. The rest filter it or add noise."""
+    if skipped := [name for name in used if name in _PER_CORPUS]:
+        logger.warning("gradlog applies no %s transform: do that beforehand", "/".join(skipped))
+    return [name for name in used if name in PIECE_MARKERS or name in also]
+
+
+def windows(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    remaining = iter(items)
+    while window := list(islice(remaining, size)):
+        yield window

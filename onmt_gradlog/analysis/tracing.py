@@ -1,170 +1,226 @@
-"""States and gradients of a saved checkpoint: in memory, or streamed into a run folder."""
+"""States and gradients of saved checkpoints: in memory, or streamed into a run folder."""
 
-import os
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import islice, tee
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import pandas as pd
-import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ..training.announce import about_launch
 from ..capture.parameters import Parameters
+from ..diagnose.checkpoint_rules import CheckpointRules
 from ..errors import UsageError
-from ..measure.parameters import Reading, gate_norms
+from ..measure.parameters import Outline, add_gate_norms
 from ..measure.states import FlowPool, StatePool
-from ..measure.statistics import total_norm
-from ..util.messages import logger
+from ..measure.statistics import summarize
 from ..options import globs
-from ..records.rows import FlowRow, Sentence, StepRow
-from ..store.writer import SENTENCES_PER_FILE, RunWriter
-from ..util.text import read_lines
-from ..opennmt.loading import load_model
-from ..capture.seq2seq import GROUPS, is_language_model
+from ..records.rows import FLOW_ROWS, StepRow
+from ..records.states import DECODER, ENCODER, Sentence, StateKey
+from ..store import launches, sentences
+from ..store.writer import RunWriter
+from ..util.messages import logger
+from .adapter import Example, Loaded
+from .attribution import METHODS, attribute
 from .evaluation import Evaluator, choose_states
-from .examples import Example, Text, Tokenizer
+from .examples import Corpus, Tokenizer, windows
+from .isolation import evaluating
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Trace:
     sentences: list[Sentence]
     gradients: dict[str, Tensor]  # Of the summed loss; empty without targets.
     flow: pd.DataFrame  # As `Run.flow`; empty unless asked for.
+    encoder_flow: pd.DataFrame
+
+    def __repr__(self) -> str:
+        states = len(self.sentences[0].states) if self.sentences else 0
+        return (
+            f"<Trace of {len(self.sentences):,} sentences with {states} states each, "
+            f"{len(self.gradients)} gradients and {'no ' * self.flow.empty}flow>"
+        )
 
 
-def trace(
-    checkpoint: str | os.PathLike[str],
-    src_lines: Iterable[str],
-    tgt_lines: Iterable[str] | None = None,
-    *,
-    states: str | Sequence[str] | None = None,
-    flow: bool = False,
-    device: str | torch.device = "cpu",
-) -> Trace:
-    """Run a checkpoint on some lines in eval mode, and return one sentence for each.
+@dataclass(frozen=True)
+class Request:
+    corpus: Corpus
+    states: Any = None
+    flow: bool = False
+    decode: bool = False
+    attribute: str | None = None
+    heads: bool = False
+    tokenized: bool = False
+    from_command: bool = False
 
-    Without targets this gives the encoder's states. With them it gives every signal and the
-    gradient of each parameter. `states` is one or more globs over the signals' names.
-    """
-    if any(isinstance(lines, str | os.PathLike) for lines in (src_lines, tgt_lines)):
-        raise UsageError("trace() takes lists of lines, not one string or a path")
-    tracer = _Tracer(os.fspath(checkpoint), tgt_lines is not None, states, flow, device, "states")
-    tgt = None if tgt_lines is None else Text("tgt_lines", tgt_lines)
-    examples = list(tracer.examples(Text("src_lines", src_lines), tgt))
-    sentences = [sentence for window in _windows(examples) for sentence in tracer.run(window)]
+    def name(self, option: str, value: str = "=True") -> str:
+        """As the user would write it."""
+        return f"-{option}" if self.from_command else option + value
+
+
+class Tracer:
+    def __init__(self, loaded: Loaded, request: Request) -> None:
+        self._adapter = adapter = loaded.adapter
+        self._request = request
+        has_targets = bool(request.corpus.tgt or request.decode or adapter.is_language_model)
+        keys = self._check(has_targets)
+        flag = request.name("tokenized")
+        self._tokenizer = Tokenizer(adapter, request.corpus, request.tokenized, flag)
+        self.evaluator = Evaluator(adapter, keys, has_targets)
+        self.parameters = Parameters(adapter.model, lambda: adapter.groups)
+        self.flow = FlowPool()
+
+    def _check(self, has_targets: bool) -> list[StateKey]:
+        """Returns the states to capture."""
+        request, layout, name = self._request, self._adapter.layout, self._request.name
+        targets = "-tgt or -decode" if request.from_command else "tgt_lines or decode=True"
+        method = request.attribute
+        for wrong, problem in (
+            (
+                request.flow and not has_targets,
+                f"gradient flow needs target sentences: give {targets}",
+            ),
+            (
+                method not in (None, *METHODS),
+                f"{name('attribute', '')} must be saliency or integrated",
+            ),
+            (method and not has_targets, f"attribution needs target sentences: give {targets}"),
+            (
+                method and not layout.word_vectors,
+                "attribution needs a table of source word vectors",
+            ),
+            (request.decode and request.corpus.tgt, f"give {targets}, not both"),
+            (
+                request.decode and self._adapter.is_language_model,
+                f"a language model predicts its own input: leave out {name('decode')}",
+            ),
+            (
+                request.heads and not layout.attentions,
+                f"this model has no multi-head attention: leave out {name('heads')}",
+            ),
+        ):
+            if wrong:
+                raise UsageError(problem)
+        try:
+            wanted = globs(request.states or ())
+        except ValueError as error:
+            raise UsageError(f"{name('states', '')}: {error}") from None
+        attributions = METHODS[method] if method else []
+        withheld: dict[str, Sequence[StateKey]] = {
+            f"target sentences: give {targets}": layout.keys(request.heads),
+            name("heads"): layout.keys(heads=True),
+            name("attribute", '="integrated"'): METHODS["integrated"],
+        }
+        offered = [*layout.keys(request.heads, has_targets), *attributions]
+        keys = choose_states(name("states", ""), wanted, offered, withheld)
+        return [key for key in keys if key not in attributions]
+
+    def count_lines(self) -> int:
+        """Checks each of them, too."""
+        return sum(1 for _ in self._tokenizer.examples())
+
+    def windows(self) -> Iterator[list[Sentence]]:
+        for gap in self._adapter.layout.gaps:
+            logger.warning(gap)
+        for examples in windows(self._tokenizer.examples(), sentences.PER_FILE):
+            if self._request.decode:
+                examples = self._translated(examples)
+            if self._request.flow:
+                self.flow.add(self.evaluator.last_word_gradients(examples))
+            found = self.evaluator.states(examples, into_parameters=True)
+            if self._request.attribute:
+                attribute(self._adapter, self._request.attribute, examples, found)
+            yield found
+
+    def _translated(self, examples: Sequence[Example]) -> list[Example]:
+        with evaluating(self._adapter):
+            targets = iter(
+                self._adapter.translate([example for example in examples if example.src])
+            )
+        return [replace(e, tgt=next(targets)) if e.src else e for e in examples]
+
+
+def trace_in_memory(loaded: Loaded, request: Request) -> Trace:
+    tracer = Tracer(loaded, request)
+    tracer.count_lines()
+    found = [sentence for window in tracer.windows() for sentence in window]
     gradients = {name: grad.cpu() for name, grad in tracer.parameters.gradients().items()}
-    return Trace(sentences, gradients, pd.DataFrame(tracer.flow.rows(), columns=FlowRow._fields))
+    rows = tracer.flow.rows()
+    flows = (
+        pd.DataFrame(rows[side], columns=FLOW_ROWS[side]._fields) for side in (DECODER, ENCODER)
+    )
+    return Trace(found, gradients, *flows)
 
 
-def trace_files(
-    checkpoint: str,
-    src: str,
-    tgt: str | None,
-    output: str,
-    states: Sequence[str] | None,
-    flow: bool,
-    device: str,
+def trace_to_folder(
+    checkpoints: Sequence[str], load: Callable[[str], Loaded], request: Request, output: str
 ) -> int:
-    """Writes a run with one step, holding one window of lines at a time. Returns their number."""
-    for path in filter(None, (src, tgt)):
-        if Path(path).exists() and not Path(path).is_file():
-            raise UsageError(f"{path} must be a file, since it is checked before it is traced")
-    tracer = _Tracer(checkpoint, tgt is not None, states, flow, device, "-states")
+    """Writes a step for each checkpoint, holding one model and one window of lines at a time.
 
-    def examples() -> Iterator[Example]:
-        target = None if tgt is None else Text(tgt, read_lines(tgt))
-        return tracer.examples(Text(src, read_lines(src)), target)
+    Every checkpoint and line is checked before anything is written. Returns the number of lines.
+    """
+    by_step: dict[int, str] = {}
+    for path in checkpoints:
+        loaded = None  # Before the next one is read.
+        loaded = load(path)
+        if loaded.step in by_step:
+            raise UsageError(
+                f"{by_step[loaded.step]} and {path} are both of step {loaded.step}; trace them "
+                "into two folders, which report can compare"
+            )
+        by_step[loaded.step] = path
+        if not (lines := Tracer(loaded, request).count_lines()):
+            raise UsageError(f"{request.corpus.src.name} is empty")
+    with tqdm(total=lines * len(by_step), unit="line", desc="tracing") as progress:
+        for index, (_, path) in enumerate(sorted(by_step.items())):
+            if loaded is None or len(by_step) > 1:
+                loaded = None
+                loaded = load(path)
+            _write_step(loaded, path, request, output, index > 0, progress.update)
+    return lines
 
-    count = sum(1 for _ in examples())  # Every line is checked before anything is written.
-    if not count:
-        raise UsageError(f"{src} is empty")
-    about = about_launch("trace", tracer.parameters, None) | {"checkpoint": checkpoint}
-    writer = RunWriter(output, tracer.step, about, key="-output", new_run=True)
+
+def _write_step(
+    loaded: Loaded,
+    path: str,
+    request: Request,
+    output: str,
+    continues: bool,
+    advance: Callable[[int], Any],
+) -> None:
+    tracer, step = Tracer(loaded, request), loaded.step
+    parameters = tracer.parameters
+    about = launches.describe(loaded.source, None, parameters.inventory()) | {"checkpoint": path}
+    writer = RunWriter(output, step, about, key="-output", continues=lambda _: continues)
     try:
-        pool = StatePool()
-        with tqdm(total=count, unit="line", desc="tracing") as progress:
-            for window in _windows(examples()):
-                sentences = tracer.run(window)
-                pool.add(sentences)
-                writer.write_sentences(tracer.step, "batch", sentences, start=window[0].line - 1)
-                progress.update(len(window))
-        writer.write_measurement(tracer.step, "state", pool.measurement())
-        tracer.write_totals(writer)
+        pool, rules = StatePool(parameters.device), CheckpointRules(step, loaded.source.config)
+        for window in tracer.windows():
+            pool.add(window)
+            rules.add(window)
+            writer.write_sentences(step, "batch", window, start=(window[0].line or 1) - 1)
+            advance(len(window))
+        states = pool.measurement()
+        writer.write_measurement(step, "state", states)
+        writer.write_flow(step, tracer.flow.rows())
+
+        totals = tracer.evaluator.totals
+        row = StepRow(step, totals.batches, "accumulated", tokens=totals.tokens, skipped=True)
+        if gradients := parameters.gradients():
+            summaries = summarize(list(gradients.values()), bins=True)
+            outline = Outline(list(gradients), parameters.groups, parameters.layers, gradients)
+            measurement = outline.measurement(summaries, statistics=True)
+            add_gate_norms(measurement, gradients, parameters.gates)
+            writer.write_measurement(step, "grad", measurement)
+            writer.write_tensors(step, "grad", gradients)
+            row.loss = totals.loss / totals.tokens
+            if not summaries.norms.nonfinite.any():
+                row.grad_norm = summaries.norms.total
+        for finding in rules.findings(parameters, row, states):
+            logger.warning("finding: %s", finding.printable())
+            writer.write_finding(finding)
+        writer.write_step(row, {"loss": row.loss, "grad_norm": row.grad_norm})
+        writer.sync()
     except OSError as error:
         raise UsageError(f"cannot write to {output}: {error.strerror}") from error
     finally:
         writer.close()
-    return count
-
-
-class _Tracer:
-    def __init__(
-        self,
-        checkpoint: str,
-        has_targets: bool,
-        states: str | Sequence[str] | None,
-        flow: bool,
-        device: str | torch.device,
-        states_key: str,
-    ) -> None:
-        loaded = load_model(checkpoint, _usable(device))
-        self._is_own_target = is_language_model(loaded.model)
-        has_targets = has_targets or self._is_own_target
-        if flow and not has_targets:
-            raise UsageError("gradient flow needs target sentences")
-        self._wants_flow = flow
-        self._tokenizer = Tokenizer(loaded.opt, loaded.vocabs)
-        self._evaluator = Evaluator(loaded.model, loaded.loss, loaded.vocabs, has_targets)
-        try:
-            wanted = globs(states or ())
-        except ValueError as error:
-            raise UsageError(f"{states_key}: {error}") from None
-        self._names = choose_states(states_key, wanted, self._evaluator.names)
-        for gap in self._evaluator.gaps:
-            logger.warning(gap)
-        self.step = loaded.step
-        self.parameters = Parameters(loaded.model, GROUPS)
-        self.flow = FlowPool()
-
-    def examples(self, src: Text, tgt: Text | None) -> Iterator[Example]:
-        if self._is_own_target:
-            src, tgt = (Text(src.name, lines) for lines in tee(src.lines))
-        return self._tokenizer.examples(src, tgt)
-
-    def run(self, window: Sequence[Example]) -> list[Sentence]:
-        if self._wants_flow:
-            self.flow.add(self._evaluator.last_word_gradients(window))
-        return self._evaluator.states(window, self._names, into_parameters=True)
-
-    def write_totals(self, writer: RunWriter) -> None:
-        totals, parameters = self._evaluator.totals, self.parameters
-        row = StepRow(self.step, totals.batches, "accumulated", tokens=totals.tokens, skipped=True)
-        if gradients := parameters.gradients():
-            reading = Reading.of(gradients, gradients, histograms=True)
-            measurement = reading.measurement(parameters.groups, gradients, extras={})
-            measurement.scalars += gate_norms(gradients, parameters.gates)
-            writer.write_measurement(self.step, "grad", measurement)
-            writer.write_tensors(self.step, "grad", gradients)
-            row.loss = totals.loss / totals.tokens
-            row.grad_norm = total_norm(reading.norms().values())
-        if self._wants_flow:
-            writer.write_flow(self.step, self.flow.rows())
-        writer.write_step(row)
-        writer.sync()
-
-
-def _windows(examples: Iterable[Example]) -> Iterator[list[Example]]:
-    remaining = iter(examples)
-    while window := list(islice(remaining, SENTENCES_PER_FILE)):
-        yield window
-
-
-def _usable(device: str | torch.device) -> torch.device:
-    try:
-        return torch.zeros(1, device=device).device
-    except (AssertionError, RuntimeError) as error:
-        reason = str(error).splitlines()[0]
-        raise UsageError(f"the device {device} cannot be used: {reason}") from error

@@ -1,1 +1,1 @@
-"""Hooks that yield tensors. Nothing here knows OpenNMT: a seam describes the model in `layout`."""
+"""Hooks that yield tensors. They know no framework: an adapter describes its model in a layout."""

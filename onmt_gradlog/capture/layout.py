@@ -1,79 +1,119 @@
 """Neutral descriptions of where a model's states can be seen."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ..records.rows import GATES
+from ..records.states import ENCODER, ENCODER_FINAL, Axis, StateKey
+from .cells import CellType, cell_type
+from .tape import Arrange
 
-GRADIENT_SIGNALS = (".dh", ".dc")
+
+class ModuleCall(NamedTuple):
+    module: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    output: Any
+    sentences: int | None  # How many of the batch's first rows are wanted; None for all.
 
 
-@dataclass(frozen=True)
+def first_input(call: ModuleCall) -> Tensor:
+    return call.args[0]
+
+
+def first_output(call: ModuleCall) -> Tensor:
+    return call.output[0] if isinstance(call.output, tuple) else call.output
+
+
+def unchanged(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+@dataclass(frozen=True, eq=False)
 class Site:
     """A tensor that passes through a module.
 
-    `pick` finds it among the module's arguments and output. `arrange` turns it, or its
-    gradient, into (batch, time, units).
+    `pick` finds it in a call. `arrange` puts it, or its gradient, in the order (batch, time, ...).
     """
 
     module: nn.Module
-    pick: Callable[[tuple[Any, ...], Any], Tensor]
-    arrange: Callable[[Tensor], Tensor] = lambda tensor: tensor
+    pick: Callable[[ModuleCall], Tensor] = first_output
+    arrange: Arrange = unchanged
 
 
-@dataclass(frozen=True)
-class Signal:
-    """A state that is the value at a site, or the gradient there if its name ends in `.dh`."""
+class Signal(NamedTuple):
+    """A state that is the value at a site, or the gradient there, or what `select` makes of it."""
+
+    key: StateKey
+    site: Site
+    select: Arrange = unchanged
+
+    @property
+    def keys(self) -> list[StateKey]:
+        return [self.key]
+
+
+class Recurrent(NamedTuple):
+    """A fused RNN, or a cell, against which `cells.obstacle` has nothing."""
 
     name: str
-    site: Site
-
-
-@dataclass(frozen=True)
-class Recurrent:
-    """A fused `nn.LSTM` or `nn.GRU`, or a stack of cells that is called once per token."""
-
-    side: str
-    source: nn.RNNBase | Sequence[nn.RNNCellBase]
+    module: nn.Module
+    rows: Axis = "src"
+    first_layer: int = 0  # A cell's place in its stack.
 
     @property
-    def cell(self) -> str:
-        module = self.source if isinstance(self.source, nn.RNNBase) else self.source[0]
-        return "LSTM" if isinstance(module, nn.LSTM | nn.LSTMCell) else "GRU"
+    def cell(self) -> CellType:
+        found = cell_type(self.module)
+        assert found is not None
+        return found
+
+    def keys_by_layer(self) -> dict[tuple[int, int], list[StateKey]]:
+        """By the module's own layer and direction."""
+        return {
+            (layer, direction): [
+                StateKey(self.name, s, self.rows, "units", self.first_layer + layer, direction > 0)
+                for s in self.cell.signals
+            ]
+            for layer in range(getattr(self.module, "num_layers", 1))
+            for direction in range(1 + getattr(self.module, "bidirectional", False))
+        }
 
     @property
-    def layers(self) -> int:
-        return self.source.num_layers if isinstance(self.source, nn.RNNBase) else len(self.source)
+    def keys(self) -> list[StateKey]:
+        return [key for keys in self.keys_by_layer().values() for key in keys]
+
+
+class FinalState(NamedTuple):
+    """The last `h` of an encoder's top layer, forward and then reverse."""
+
+    rnn: Recurrent
 
     @property
-    def directions(self) -> int:
-        return 2 if isinstance(self.source, nn.RNNBase) and self.source.bidirectional else 1
+    def keys(self) -> list[StateKey]:
+        return [ENCODER_FINAL]
 
-    def prefix(self, layer: int, direction: int) -> str:
-        return f"{self.side}.l{layer}{'_reverse' * direction}."
-
-    def names(self) -> list[str]:
-        memory = ("h", "c", "dh", "dc") if self.cell == "LSTM" else ("h", "dh")
-        names = [
-            self.prefix(layer, direction) + signal
-            for layer in range(self.layers)
-            for direction in range(self.directions)
-            for signal in (*memory, *GATES[self.cell])
-        ]
-        return [*names, "encoder.final"] if self.side == "encoder" else names
+    @property
+    def sources(self) -> list[StateKey]:
+        outputs = [key for key in self.rnn.keys if key.signal == "h"]
+        return [key for key in outputs if key.layer == outputs[-1].layer]
 
 
 @dataclass
 class Layout:
-    recurrent: list[Recurrent] = field(default_factory=list)
-    signals: list[Signal] = field(default_factory=list)
+    parts: list[Recurrent | Signal | FinalState] = field(default_factory=list)
     # What this model cannot offer, in words for the log.
     gaps: list[str] = field(default_factory=list)
+    # The modules of multi-head attention, and the table that gives the source's word vectors.
+    attentions: list[nn.Module] = field(default_factory=list)
+    word_vectors: Site | None = None
 
-    def names(self) -> list[str]:
-        names = [name for stack in self.recurrent for name in stack.names()]
-        names += [signal.name for signal in self.signals]
-        return sorted(names, key=lambda name: "eda".index(name[0]))  # Encoder, decoder, attention.
+    def keys(self, heads: bool = False, has_targets: bool = True) -> list[StateKey]:
+        return [
+            key
+            for part in self.parts
+            for key in part.keys
+            if heads or key.head is None
+            if has_targets or (key.module == ENCODER and not key.is_gradient)
+        ]

@@ -1,61 +1,92 @@
-"""A model's parameters by name, with their groups, their aliases and their gates."""
+"""A model's parameters by name, with their groups, layers, aliases and gates."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
+from ..records.layers import layer_of
 from ..util.globs import matches, unmatched
-from ..records.rows import GATES
+from .cells import cell_type
 
-_CELLS = {"LSTM": (nn.LSTM, nn.LSTMCell), "GRU": (nn.GRU, nn.GRUCell)}
+# For each group, the beginnings of its parameters' names.
+Prefixes = dict[str, tuple[str, ...]]
 
 
 class Parameters:
-    """A shared parameter goes by its first name, and a glob matches any of its names.
-
-    `optimized` is asked at every step, since a loop may add a parameter group at any time.
-    """
+    """A shared parameter goes by its first name, and a glob matches any of its names."""
 
     def __init__(
         self,
         model: nn.Module,
-        group_names: Sequence[str],
-        optimized: Callable[[], Iterable[Tensor]] | None = None,
+        groups: Callable[[], Prefixes],
+        optimizer: Any = None,
+        is_translation_model: bool = True,
     ) -> None:
+        """`optimizer` is anything with `param_groups`. Without one, it holds the whole model."""
         self.model = model
-        self._optimized = optimized or model.parameters
-        self.tensors: dict[str, Tensor] = {}
+        self._groups = groups
+        self._optimizer = optimizer
+        self._is_translation_model = is_translation_model
+        self._survey()
+
+    def held(self) -> list[Tensor]:
+        if self._optimizer is None:
+            return list(self.model.parameters())
+        return [param for group in self._optimizer.param_groups for param in group["params"]]
+
+    def refresh(self) -> bool:
+        """Whether there is news: a loop may add a group, and a lazy layer gets its shape late."""
+        changed = list(map(id, self.held())) != self._held or not all(map(is_lazy, self._lazy))
+        if changed:
+            self._survey()
+        return changed
+
+    def _survey(self) -> None:
+        held = self.held()
+        self._held = list(map(id, held))
         self.aliases: dict[str, list[str]] = {}
-        first_names: dict[int, str] = {}
-        for name, parameter in model.named_parameters(remove_duplicate=False):
+        names: dict[int, str] = {}
+        tensors: dict[str, Tensor] = {}
+        for name, parameter in self.model.named_parameters(remove_duplicate=False):
             if parameter.is_floating_point() or parameter.is_complex():
-                first = first_names.setdefault(id(parameter), name)
-                self.tensors[first] = parameter
+                first = names.setdefault(id(parameter), name)
+                tensors[first] = parameter
                 self.aliases.setdefault(first, []).append(name)
 
-        self.groups = {"model": list(self.tensors)}
-        for group in group_names:
-            members = [name for name in self.tensors if name.startswith(group + ".")]
-            if members:
+        self.groups = {"model": list(tensors)}
+        for group, prefixes in self._groups().items():
+            if members := [name for name in tensors if name.startswith(prefixes)]:
                 self.groups["model.model" if group == "model" else group] = members
 
         # The optimizer may also hold tensors from outside the model, such as a loss's own.
-        outsiders = (tensor for tensor in self._optimized() if id(tensor) not in first_names)
-        for index, tensor in enumerate(outsiders):
-            self.tensors[f"optimizer.{index}"] = tensor
+        for index, tensor in enumerate(tensor for tensor in held if id(tensor) not in names):
+            tensors[f"optimizer.{index}"] = tensor
             self.aliases[f"optimizer.{index}"] = [f"optimizer.{index}"]
 
+        self._lazy = [tensor for tensor in tensors.values() if is_lazy(tensor)]
+        self.tensors = {name: tensor for name, tensor in tensors.items() if not is_lazy(tensor)}
+        ids = set(self._held)
+        self.optimized = {name: p for name, p in self.tensors.items() if id(p) in ids}
+        self.layers: dict[str, list[str]] = {}
+        for name in self.tensors:
+            self.layers.setdefault(layer_of(name, self._is_translation_model), []).append(name)
         self.gates = {
-            first_names[id(weight)]: GATES[cell]
-            for module in model.modules()
-            for cell, classes in _CELLS.items()
-            if isinstance(module, classes)
+            names[id(weight)]: cell.gates
+            for module in self.model.modules()
+            if (cell := cell_type(module)) and cell.gates
             for name, weight in module.named_parameters(recurse=False)
-            if name.startswith(("weight_ih", "weight_hh"))
+            if name.startswith(("weight_ih", "weight_hh")) and name[-2:] not in ("_g", "_v")
         }
 
+    @property
+    def device(self) -> torch.device:
+        return next((p.device for p in self.optimized.values()), torch.device("cpu"))
+
     def matching(self, globs: Sequence[str]) -> list[str]:
+        """Also the names of lazy parameters, which are not in `tensors` yet."""
         return [
             name
             for name, aliases in self.aliases.items()
@@ -66,17 +97,20 @@ class Parameters:
         names = [alias for aliases in self.aliases.values() for alias in aliases]
         return unmatched(key, globs, names, "parameter")
 
-    def optimized(self) -> dict[str, Tensor]:
-        held = {id(tensor) for tensor in self._optimized()}
-        return {name: tensor for name, tensor in self.tensors.items() if id(tensor) in held}
-
     def gradients(self) -> dict[str, Tensor]:
         """Only the optimizer's: nothing zeroes or unscales the `.grad` of any other parameter."""
-        return {name: p.grad for name, p in self.optimized().items() if p.grad is not None}
+        return {name: grad for name, p in self.optimized.items() if (grad := p.grad) is not None}
+
+    def inventory(self) -> list[dict[str, Any]]:
+        return [
+            {"name": name, "shape": list(tensor.shape), "trainable": tensor.requires_grad}
+            | {"aliases": self.aliases[name][1:]}
+            for name, tensor in self.tensors.items()
+        ]
 
     def hidden(self) -> list[str]:
         """Where a plain list or dict hides trainable parameters from torch and the optimizer."""
-        known = {id(tensor) for tensor in self.tensors.values()}
+        known = set(map(id, [*self.tensors.values(), *self._lazy]))
         return [
             f"{prefix}.{attribute}".lstrip(".")
             for prefix, module in self.model.named_modules()

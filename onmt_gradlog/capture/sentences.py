@@ -1,119 +1,119 @@
 """The states of one forward and backward pass, cut into sentences without padding."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import product
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ..records.rows import Sentence
-from .cells import CellTap
-from .fused import FusedTap
-from .layout import GRADIENT_SIGNALS, Layout, Recurrent, Signal
+from ..measure.values import on_host
+from ..records.states import ENCODER_FINAL, Sentence, StateKey
+from ..util.shadow import shadow
+from .layout import FinalState, Layout, ModuleCall, Recurrent, Signal, Site
+from .recurrent import Stretch, stretches
 from .tape import Tape
-from .unroll import unroll
+from .taps import tapped_forward
+
+# For each state, its rows in each sentence.
+Rows = dict[StateKey, list[np.ndarray]]
+
+
+class Selection:
+    """The parts of a layout that some of its states need."""
+
+    def __init__(self, layout: Layout, keys: Sequence[StateKey]) -> None:
+        self.keys = {key.name: key for key in keys}
+        finals = [part for part in layout.parts if isinstance(part, FinalState)]
+        self.final = finals[0].sources if finals and ENCODER_FINAL in keys else []
+        self.needed = {*keys, *self.final}
+        parts = [part for part in layout.parts if self.needed.intersection(part.keys)]
+        self.recurrent = [part for part in parts if isinstance(part, Recurrent)]
+        self.signals = [part for part in parts if isinstance(part, Signal)]
+        self.has_gradients = any(key.is_gradient for key in keys)
 
 
 class StateCapture:
-    """Run the forward pass inside `attached()`, then the backward pass, then call `finish()`.
+    """Run the forward pass inside `attached()`, then the backward pass, then call `finish()`."""
 
-    `sentences` holds the tokens of the first rows of the batch. `target_length` is the
-    padded length of its targets.
-    """
-
-    def __init__(
-        self, layout: Layout, names: Sequence[str], sentences: list[Sentence], target_length: int
-    ) -> None:
-        self._names = names
-        self._sentences = sentences
-        self._target_length = target_length
-        self._tape = Tape(len(sentences))
-        self._signals = [signal for signal in layout.signals if signal.name in names]
-        self._seen: set[str] = set()
-        self._error: Exception | None = None
-        self._taps: list[tuple[Recurrent, FusedTap | CellTap]] = []
-        for stack in layout.recurrent:
-            if wanted := set(names).intersection(stack.names()):
-                gradients = any(name.endswith(GRADIENT_SIGNALS) for name in wanted)
-                if isinstance(stack.source, nn.RNNBase):
-                    self._taps.append((stack, FusedTap(stack.source, len(sentences), gradients)))
-                else:
-                    self._taps.append((stack, CellTap(stack.source, len(sentences), gradients)))
-
-    def __len__(self) -> int:
-        return len(self._sentences)
+    def __init__(self, selection: Selection, sentences: int | None) -> None:
+        self._selection = selection
+        self.tape = Tape(sentences, selection.has_gradients)
 
     @contextmanager
     def attached(self) -> Iterator[None]:
+        sites: dict[Site, set[bool]] = defaultdict(set)
+        for signal in self._selection.signals:
+            sites[signal.site].add(signal.key.is_gradient)
         with ExitStack() as hooks:
-            for _, tap in self._taps:
-                hooks.enter_context(tap.attached())
-            for signal in self._signals:
-                hook = partial(self._saw, signal)
-                hooks.enter_context(signal.site.module.register_forward_hook(hook))
+            for rnn in self._selection.recurrent:
+                forward = partial(tapped_forward, rnn.module, self.tape)
+                hooks.enter_context(shadow(rnn.module, forward=forward))
+            for site, pending in sites.items():
+                hook = partial(self._saw, site, pending)
+                hooks.enter_context(site.module.register_forward_hook(hook, with_kwargs=True))
             yield
 
-    def _saw(self, signal: Signal, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        if signal.name in self._seen:  # A second call serves an alignment loss, not the output.
+    def _saw(self, site: Site, pending: set[bool], module: nn.Module, *call: Any) -> None:
+        if not pending:  # A second call serves an alignment loss, not the output.
             return
-        self._seen.add(signal.name)
-        try:
-            tensor = signal.site.pick(args, output)
-            keep = (
-                self._tape.keep_gradient if signal.name.endswith(".dh") else self._tape.keep_value
-            )
-            keep(signal.name, tensor, signal.site.arrange)
-        except Exception as error:  # A fork's layer may differ; that must not stop its pass.
-            self._error = error
+        tape = self.tape
+        with tape.guarded():  # A fork's layer may differ; that must not stop its pass.
+            tensor = site.pick(ModuleCall(module, call[0], call[1], call[2], tape.sentences))
+            for is_gradient in pending:
+                (tape.keep_gradient if is_gradient else tape.keep_value)(site, tensor, site.arrange)
+        pending.clear()
+
+    def finish(self, sentences: list[Sentence], target_length: int, loss_scale: float = 1) -> None:
+        """Gives each sentence its states. `target_length` is that of the padded batch."""
+        rows, selection = self.rows(loss_scale), self._selection
+        for index, sentence in enumerate(sentences):
+            own = {
+                key: _unpadded(s[index], key, sentence, target_length) for key, s in rows.items()
+            }
+            if selection.final:
+                ends = [own[key][:1] if key.reverse else own[key][-1:] for key in selection.final]
+                own[ENCODER_FINAL] = np.hstack(ends)
+            self.give(sentence, own)
+
+    def give(self, sentence: Sentence, states: dict[StateKey, np.ndarray]) -> None:
+        keys = sentence.state_keys = self._selection.keys
+        sentence.states = {
+            name: torch.from_numpy(states[key].copy())
+            for name, key in keys.items()
+            if key in states
+        }
 
     @torch.no_grad()
-    def finish(self, loss_scale: float = 1.0) -> list[Sentence]:
+    def rows(self, loss_scale: float) -> Rows:
         """Call before the weights change, since the gates are recomputed from them."""
-        if self._error is not None:
-            raise self._error
-        padded: dict[Any, Tensor] = self._tape.values | self._tape.gradients
-        for stack, tap in self._taps:
-            padded |= self._recurrent_states(stack, tap)
-        padded = {name: padded[name] for name in self._names if name in padded}
-        for name, states in _on_host(padded).items():
-            if name.endswith(GRADIENT_SIGNALS):
-                states /= loss_scale
-            for sentence, state in zip(self._sentences, states, strict=True):
-                sentence.states[name] = self._without_padding(name, state, sentence).clone()
-        return self._sentences
+        tape, selection = self.tape, self._selection
+        if tape.error is not None:
+            raise tape.error
+        found = [
+            one for rnn in selection.recurrent for one in stretches(rnn, tape, selection.needed)
+        ]
+        for key, site, select in selection.signals:
+            if site in (kept := tape.gradients if key.is_gradient else tape.values):
+                found.append(Stretch(key, select(kept[site])))
 
-    def _recurrent_states(self, stack: Recurrent, tap: FusedTap | CellTap) -> dict[str, Tensor]:
-        states, final = {}, []
-        for layer, direction in product(range(stack.layers), range(stack.directions)):
-            prefix, seen = stack.prefix(layer, direction), tap.layer_pass(layer, direction)
-            wanted = {name.removeprefix(prefix) for name in self._names if name.startswith(prefix)}
-            signals = unroll(seen) if wanted - {"h"} else {"h": seen.h}
-            for signal in wanted.intersection(signals):
-                states[prefix + signal] = tap.reading_order(signals[signal], direction)
-            if stack.side == "encoder" and layer == stack.layers - 1:
-                ends = [len(sentence.src) - 1 for sentence in self._sentences]
-                final.append(seen.h[torch.arange(len(ends)), torch.tensor(ends)])
-        if final:
-            states["encoder.final"] = torch.cat(final, dim=1)[:, None]
-        return states
-
-    def _without_padding(self, name: str, state: Tensor, sentence: Sentence) -> Tensor:
-        if name.startswith("encoder."):
-            return state[: len(sentence.src)]
-        # A convolutional decoder puts zeros and earlier chunks before the present targets.
-        rows = state[-self._target_length :][: len(sentence.tgt)]
-        return rows[:, : len(sentence.src)] if name == "attention" else rows
+        parts: dict[StateKey, dict[int, list[np.ndarray]]] = defaultdict(lambda: defaultdict(list))
+        for (key, _, lengths), tensor in zip(
+            found, on_host([s.values for s in found]), strict=True
+        ):
+            values = tensor.numpy() / loss_scale if key.is_gradient else tensor.numpy()
+            for index, row in enumerate(values):
+                parts[key][index].append(row[: lengths[index]] if lengths else row)
+        return {
+            key: [own[0] if len(own) == 1 else np.concatenate(own) for own in by_sentence.values()]
+            for key, by_sentence in parts.items()
+        }
 
 
-def _on_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """With one copy from the device for all of them."""
-    if all(tensor.is_cpu for tensor in tensors.values()):
-        return tensors
-    flat = torch.cat([tensor.reshape(-1) for tensor in tensors.values()]).cpu()
-    parts = flat.split([tensor.numel() for tensor in tensors.values()])
-    return {
-        name: part.view(t.shape) for (name, t), part in zip(tensors.items(), parts, strict=True)
-    }
+def _unpadded(state: np.ndarray, key: StateKey, sentence: Sentence, targets: int) -> np.ndarray:
+    if key.rows == "tgt":  # A convolutional decoder puts zeros and earlier chunks first.
+        state = state[-targets:]
+    return state[: sentence.length(key.rows), : sentence.length(key.columns)]

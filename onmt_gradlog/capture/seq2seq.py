@@ -1,124 +1,152 @@
-"""Where the states of an OpenNMT model can be seen. Parts are known by what they hold, so that
-a fork's subclasses work too."""
+"""The layout of a translation or language model, as OpenNMT-py and its successors build them.
 
-from collections.abc import Iterable
+Parts are known by what they hold, so that a fork's subclasses work too.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
-from .layout import Layout, Recurrent, Signal, Site
-from ..opennmt import release
+from ..records.states import ATTENTION, DECODER, ENCODER, Axis, StateKey
+from .attention import head_weights
+from .cells import obstacle
+from .layout import (
+    FinalState,
+    Layout,
+    ModuleCall,
+    Recurrent,
+    Signal,
+    Site,
+    first_input,
+    first_output,
+    unchanged,
+)
+from .tape import Arrange
 
-GROUPS = ("encoder", "decoder", "generator", "encoder.rnn", "decoder.rnn")
+_ROWS: dict[str, Axis] = {ENCODER: "src", DECODER: "tgt"}
 
 
-def is_language_model(model: Any) -> bool:
-    return getattr(model, "encoder", None) is None
+@dataclass(frozen=True)
+class Conventions:
+    """What differs between the frameworks and their releases."""
+
+    embeddings: dict[str, nn.Module | None]  # By side.
+    batch_first: Arrange = unchanged
+    encoder_output: Callable[[ModuleCall], Tensor] = first_output
+    rnn_attention: Arrange = unchanged  # To (batch, target, source).
 
 
-def describe(model: Any) -> Layout:
+def describe(model: Any, conventions: Conventions) -> Layout:
     layout = Layout()
-    if not is_language_model(model):
-        _add_encoder(layout, model.encoder)
-    _add_decoder(layout, model.decoder)
+    has_encoder = getattr(model, ENCODER, None) is not None
+    if has_encoder:
+        _add_encoder(layout, model.encoder, conventions)
+    _add_decoder(layout, model.decoder, conventions)
+    if (source := conventions.embeddings[ENCODER if has_encoder else DECODER]) is not None:
+        table = next((part for part in source.modules() if isinstance(part, nn.Embedding)), None)
+        layout.word_vectors = Site(table, arrange=conventions.batch_first) if table else None
     return layout
 
 
-def neighbours_matter(model: Any, loss: Any) -> bool:
-    """Whether padding, or the other sentences of a batch, can change a sentence's result."""
-    encoder = getattr(model, "encoder", None)
-    masks_padding = encoder is None or hasattr(encoder, "rnn") or hasattr(encoder, "transformer")
-    return bool(
-        not masks_padding
-        or hasattr(model.decoder, "conv_layers")
-        or copies(model)
-        or getattr(loss, "lambda_coverage", 0)
-        or (getattr(encoder, "use_bridge", False) and release.BRIDGE_MIXES_SENTENCES)
-    )
-
-
-def copies(model: Any) -> bool:
-    return hasattr(model.generator, "linear_copy")
-
-
-def _add_encoder(layout: Layout, encoder: Any) -> None:
-    output = Site(encoder, lambda _, out: release.encoder_output(out), release.batch_first)
-    if _is_fused(getattr(encoder, "rnn", None)):
-        layout.recurrent.append(Recurrent("encoder", encoder.rnn))
-    elif hasattr(encoder, "transformer"):
-        _add_layers(
-            layout, "encoder", (Site(layer, _first_output) for layer in encoder.transformer)
-        )
+def _add_encoder(layout: Layout, encoder: Any, conventions: Conventions) -> None:
+    output = Site(encoder, conventions.encoder_output, conventions.batch_first)
+    blocks = getattr(encoder, "transformer", None) or getattr(encoder, "transformer_layers", None)
+    if hasattr(encoder, "rnn") and not obstacle(encoder.rnn):
+        rnn = Recurrent(ENCODER, encoder.rnn)
+        layout.parts += [rnn, FinalState(rnn)]
+    elif blocks:
+        _add_transformer(layout, ENCODER, blocks)
     elif hasattr(encoder, "cnn"):
         # The residual sum is made outside the layer, so its result is the next layer's input.
-        sites = [Site(layer, _first_input, _from_image) for layer in encoder.cnn.layers[1:]]
-        top = Site(encoder.cnn, _first_output, _from_image)
-        _add_layers(layout, "encoder", [*sites, top])
-        output = top
+        sites = [Site(layer, first_input, _from_image) for layer in encoder.cnn.layers[1:]]
+        output = Site(encoder.cnn, first_output, _from_image)
+        _add_layers(layout, ENCODER, [*sites, output])
     else:
         layout.gaps.append(
-            f"{_kind(encoder)} gives encoder.output only: no per-layer states or encoder.final"
+            f"{_kind(encoder)} gives encoder.output only, and its embedding: no per-layer states "
+            "or encoder.final"
         )
-    layout.signals.append(Signal("encoder.output", output))
+    _add_ends(layout, ENCODER, output, conventions)
 
 
-def _add_decoder(layout: Layout, decoder: Any) -> None:
-    output = Site(decoder, _first_output, release.batch_first)
+def _add_decoder(layout: Layout, decoder: Any, conventions: Conventions) -> None:
+    output = Site(decoder, first_output, conventions.batch_first)
     attention = None
     if hasattr(decoder, "rnn"):
-        cells = getattr(decoder.rnn, "layers", [])
-        input_feed = len(cells) > 0 and all(isinstance(c, nn.LSTMCell | nn.GRUCell) for c in cells)
-        if input_feed or _is_fused(decoder.rnn):
-            layout.recurrent.append(Recurrent("decoder", list(cells) or decoder.rnn))
-        else:
+        stack = list(getattr(decoder.rnn, "layers", [decoder.rnn]))
+        if any(map(obstacle, stack)):
             layout.gaps.append(f"{_kind(decoder)} gives no per-layer states")
+        else:
+            layout.parts += [Recurrent(DECODER, rnn, "tgt", n) for n, rnn in enumerate(stack)]
         if getattr(decoder, "attentional", False):
-            dims = (0, 1) if release.attention_is_time_first(input_feed) else (0, 0)
-            attention = Site(decoder, lambda _, out: out[1]["std"], lambda a: a.transpose(*dims))
+            site = Site(decoder, lambda call: call.output[1]["std"], conventions.rnn_attention)
+            attention = Signal(ATTENTION, site)
     elif hasattr(decoder, "transformer_layers"):
-        layers = decoder.transformer_layers
-        _add_layers(layout, "decoder", (Site(layer, _first_output) for layer in layers))
-        # The decoder returns head 0 alone; the softmax sees them all, and before dropout.
-        if softmax := getattr(getattr(layers[-1], "context_attn", None), "softmax", None):
-            attention = Site(softmax, _first_output, lambda heads: heads.mean(dim=1))
+        # The decoder itself returns head 0 alone.
+        if last := _add_transformer(layout, DECODER, decoder.transformer_layers):
+            attention = Signal(ATTENTION, last, lambda heads: heads.mean(dim=1))
     elif hasattr(decoder, "conv_layers"):
-        above = [Site(layer, _first_input, _from_image) for layer in decoder.conv_layers[1:]]
-        for number, (site, attn) in enumerate(
-            zip([*above, output], decoder.attn_layers, strict=True)
-        ):
-            # No module sees the whole gradient of h. But h = (x + (context + conv) s) s, with
-            # s² = 1/2 and no other use of the context, so dh is twice the context's gradient.
-            context = Site(attn, _first_output, lambda gradient: 2 * _from_image(gradient))
-            layout.signals.append(Signal(f"decoder.l{number}.h", site))
-            layout.signals.append(Signal(f"decoder.l{number}.dh", context))
-        attention = Site(decoder.attn_layers[-1], lambda _, out: out[1])
+        _add_convolutions(layout, decoder, output)
+        attention = Signal(ATTENTION, Site(decoder.attn_layers[-1], lambda call: call.output[1]))
     else:
-        layout.gaps.append(f"{_kind(decoder)} gives decoder.output only")
-    layout.signals.append(Signal("decoder.output", output))
+        layout.gaps.append(f"{_kind(decoder)} gives decoder.output only, and its embedding")
+    _add_ends(layout, DECODER, output, conventions)
     if attention:
-        layout.signals.append(Signal("attention", attention))
+        layout.parts.append(attention)
+
+
+def _add_ends(layout: Layout, side: str, output: Site, conventions: Conventions) -> None:
+    layout.parts.append(Signal(StateKey(side, "output", _ROWS[side]), output))
+    if (embeddings := conventions.embeddings[side]) is not None:
+        site = Site(embeddings, first_output, conventions.batch_first)
+        layout.parts.append(Signal(StateKey(side, "embedding", _ROWS[side]), site))
 
 
 def _add_layers(layout: Layout, side: str, sites: Iterable[Site]) -> None:
-    for number, site in enumerate(sites):
-        layout.signals += [Signal(f"{side}.l{number}.{signal}", site) for signal in ("h", "dh")]
+    for layer, site in enumerate(sites):
+        keys = (StateKey(side, signal, _ROWS[side], layer=layer) for signal in ("h", "dh"))
+        layout.parts += [Signal(key, site) for key in keys]
 
 
-def _is_fused(rnn: Any) -> bool:
-    """Exactly torch's own: a subclass, or a projection, changes what a layer computes."""
-    return type(rnn) in (nn.LSTM, nn.GRU) and not rnn.proj_size
+def _add_transformer(layout: Layout, side: str, blocks: nn.ModuleList) -> Site | None:
+    """Returns the site of the last cross-attention, if there is one."""
+    _add_layers(layout, side, map(Site, blocks))
+    own: Axis = "src" if side == ENCODER else "read"
+    kinds: list[tuple[str, str, Axis]] = [
+        ("self_attn", "self_attention", own),
+        ("context_attn", "cross_attention", "src"),
+    ]
+    sites = {}
+    for layer, block in enumerate(blocks):
+        for attribute, signal, columns in kinds:
+            module: Any = getattr(block, attribute, None)
+            if hasattr(module, "linear_query"):  # Average attention has no heads.
+                site = sites[attribute] = Site(module, head_weights)
+                layout.attentions.append(module)
+                for head in range(getattr(module, "head_count", None) or module.heads):
+                    key = StateKey(side, signal, _ROWS[side], columns, layer, head=head)
+                    layout.parts.append(Signal(key, site, _head(head)))
+    return sites.get("context_attn")
 
 
-def _kind(part: Any) -> str:
+def _add_convolutions(layout: Layout, decoder: Any, output: Site) -> None:
+    above = [Site(layer, first_input, _from_image) for layer in decoder.conv_layers[1:]]
+    for layer, (site, attn) in enumerate(zip([*above, output], decoder.attn_layers, strict=True)):
+        # No module sees the whole gradient of h. But h = (x + (context + conv) s) s, with
+        # s² = 1/2 and no other use of the context, so dh is twice the context's gradient.
+        context = Site(attn, first_output, lambda gradient: 2 * _from_image(gradient))
+        layout.parts.append(Signal(StateKey(DECODER, "h", "tgt", layer=layer), site))
+        layout.parts.append(Signal(StateKey(DECODER, "dh", "tgt", layer=layer), context))
+
+
+def _head(number: int) -> Arrange:
+    return lambda heads: heads[:, number]
+
+
+def _kind(part: nn.Module) -> str:
     return type(getattr(part, "rnn", part)).__name__
-
-
-def _first_input(args: tuple[Any, ...], output: Any) -> Tensor:
-    return args[0]
-
-
-def _first_output(args: tuple[Any, ...], output: Any) -> Tensor:
-    return output[0] if isinstance(output, tuple) else output
 
 
 def _from_image(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The two commands. Each imports torch and OpenNMT only where it needs them."""
+"""The commands. Each imports torch and a framework only where it needs them."""
 
 import warnings
 

@@ -1,1 +1,1 @@
-"""Turns numbers into findings, and decides what to do about a non-finite step."""
+"""Turns numbers into findings."""

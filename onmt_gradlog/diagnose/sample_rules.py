@@ -1,9 +1,12 @@
 """Rules over what only sampled steps show: update ratios, gates and attention."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 
+from ..records.rows import Finding
+from ..records.states import ATTENTION, SATURATED_HIGH, SATURATED_LOW, Sentence
+from ..records.statistics import Measurement
 from ..util.messages import listed
-from ..records.rows import SATURATED_HIGH, SATURATED_LOW, Finding, Scalars, Sentence
+from .advice import Advice, sentence
 from .streaks import Streaks
 
 # The levels that Amazon SageMaker Debugger uses.
@@ -13,11 +16,13 @@ COLLAPSED_SHARE = 0.95
 SHORTEST_SENTENCE = 4
 PATIENCE = 3
 
+Peak = tuple[float, str]
 
-class SampleRules:
-    def __init__(self) -> None:
+
+class UpdateRules:
+    def __init__(self, advice: Advice) -> None:
+        self._advice = advice
         self._too_large, self._too_small = Streaks(1), Streaks(PATIENCE)
-        self._saturated, self._collapsed = Streaks(PATIENCE), Streaks(PATIENCE)
 
     def after_update(
         self, step: int, ratios: Mapping[str, float], whole_ratio: float
@@ -30,7 +35,7 @@ class SampleRules:
                 step,
                 largest,
                 f"One update of {largest} was {ratios[largest]:.3g} times the size of its weights, "
-                "which erases what they held. Lower learning_rate or max_grad_norm.",
+                f"which erases what they held. {sentence(self._advice.smaller_steps())}",
             )
         if self._too_small.update(["model"] * (whole_ratio < SMALLEST_RATIO)):
             yield Finding(
@@ -42,40 +47,43 @@ class SampleRules:
                 "learning_rate, and check its decay and max_grad_norm.",
             )
 
-    def after_states(
-        self, step: int, scalars: Sequence[Scalars], sentences: Sequence[Sentence]
-    ) -> Iterator[Finding]:
-        shares = {
-            name: stats["saturated_low"] + stats["saturated_high"]
-            for _, name, stats in scalars
-            if "saturated_low" in stats
-        }
+
+def attention_peaks(sentences: Iterable[Sentence]) -> Iterator[Peak]:
+    """For each sentence, the source token that gets the most attention, and its share."""
+    for one in sentences:
+        attention = one.states.get(ATTENTION.name)
+        if attention is not None and min(attention.shape) >= SHORTEST_SENTENCE:
+            received = attention.numpy().mean(axis=0)
+            yield float(received.max()), one.src[int(received.argmax())]
+
+
+class StateRules:
+    def __init__(self, advice: Advice, patience: int = PATIENCE) -> None:
+        self._advice = advice
+        self._saturated, self._collapsed = Streaks(patience), Streaks(patience)
+        self._when = f"For {patience} samples" if patience > 1 else "In these sentences"
+
+    def after_states(self, step: int, states: Measurement, peaks: list[Peak]) -> Iterator[Finding]:
+        low, high = (states.values(f"saturated_{end}", "state") for end in ("low", "high"))
+        shares = {name: low[name] + high[name] for name in low}
         if names := self._saturated.update(n for n in shares if shares[n] > SATURATED_SHARE):
             names.sort(key=lambda name: -shares[name])
             yield Finding(
                 "saturated_gates",
                 step,
                 names[0],
-                f"For {PATIENCE} samples nearly every value of {listed(names)} was under "
+                f"{self._when} nearly every value of {listed(names)} was under "
                 f"{SATURATED_LOW} or over {SATURATED_HIGH} ({shares[names[0]]:.0%} of the first), "
-                "where a gate passes little gradient. Lower param_init or learning_rate.",
+                f"where a gate passes little gradient. {sentence(self._advice.smaller_weights())}",
             )
-        yield from self._attention(step, sentences)
-
-    def _attention(self, step: int, sentences: Sequence[Sentence]) -> Iterator[Finding]:
-        peaks = []
-        for sentence in sentences:
-            attention = sentence.states.get("attention")
-            if attention is not None and min(attention.shape) >= SHORTEST_SENTENCE:
-                received = attention.numpy().mean(axis=0)
-                peaks.append((float(received.max()), sentence.src[int(received.argmax())]))
-        if peaks and self._collapsed.update(["attention"] * (min(peaks)[0] > COLLAPSED_SHARE)):
+        collapsed = all(share > COLLAPSED_SHARE for share, _ in peaks)
+        if peaks and self._collapsed.update([ATTENTION.name] * collapsed):
             yield Finding(
                 "attention_collapse",
                 step,
-                "attention",
-                f"For {PATIENCE} samples, all the target words of each sentence put at least "
+                ATTENTION.name,
+                f"{self._when}, all the target words of each sentence put at least "
                 f"{min(peaks)[0]:.0%} of their attention on one source token (now "
                 f"{listed(repr(token) for _, token in peaks)}), so attention aligns nothing. "
-                "Lower learning_rate, add a warm-up, or try global_attention: mlp.",
+                f"{sentence(self._advice.livelier_attention())}",
             )

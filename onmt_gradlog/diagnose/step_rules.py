@@ -1,23 +1,23 @@
-"""Rules over what every step shows: its loss, its gradient norms and its clipping."""
+"""Rules over what every step shows: its loss, its gradient norm and its clipping."""
 
 import math
 from collections import deque
 from collections.abc import Iterator, Mapping
 from statistics import median
+from typing import NamedTuple
 
-from ..capture.parameters import Parameters
-from ..util.messages import listed
 from ..records.rows import Finding, StepRow
+from .advice import Advice, sentence
+from .evidence import Evidence
 from .streaks import Streaks
 
 WINDOW = 50
 NORM_SPIKE = 25  # Healthy RNN runs reach 14, from sentence lengths and short-lived bursts.
 LOSS_SPIKE = 3
 HARD_CLIP = 0.05
-VANISHED_RMS = 1e-7  # The level that Amazon SageMaker Debugger uses for the mean magnitude.
-VANISHED_SHARE = 1e-6
-VANISHED_STEPS = 20
-SILENT_STEPS = 10
+DIVERGING_WINDOW = 10
+DIVERGING_FACTOR = 2
+EXPLODED_RMS = 1000
 
 
 class Level:
@@ -26,103 +26,117 @@ class Level:
     def __init__(self, factor: float) -> None:
         self._factor = factor
         self._recent: deque[float] = deque(maxlen=WINDOW)
-        self._highest_level = 0.0
+        self._level = self._highest_level = 0.0
 
-    def jump_from(self, value: float) -> float | None:
-        """Adds `value`. Returns the level that it jumped from, if it did."""
-        if not math.isfinite(value):
+    def jumped_from(self, value: float) -> float | None:
+        recent, level = self._recent, self._level
+        if not (level > 0 and math.isfinite(value)):
             return None
-        recent, jumped = self._recent, False
-        level = median(recent) if recent else 0.0
-        if level > 0:
-            # A few first steps say little about a level. And once a model has converged, a
-            # hard batch is many times the usual one, yet no worse than the start of training.
-            factor = self._factor * (1 if len(recent) >= 5 else 10)
-            self._highest_level = max(self._highest_level, level)
-            jumped = value > max(factor * level, 2 * max(recent), 2 * self._highest_level)
-        recent.append(value)
-        return level if jumped else None
+        # A few first steps say little about a level. And once a model has converged, a hard
+        # batch is many times the usual one, yet no worse than the start of training.
+        factor = self._factor * (1 if len(recent) >= 5 else 10)
+        return (
+            level if value > max(factor * level, 2 * max(recent), 2 * self._highest_level) else None
+        )
+
+    def add(self, value: float) -> None:
+        if math.isfinite(value):
+            self._recent.append(value)
+            self._level = median(self._recent)
+            self._highest_level = max(self._highest_level, self._level)
 
 
-class GradientRules:
-    def __init__(self, parameters: Parameters) -> None:
-        self._parameters = parameters
+class Spike(NamedTuple):
+    """The levels that the norm and the loss jumped from, if each did."""
+
+    norm_level: float | None
+    loss_level: float | None
+
+
+class StepRules:
+    def __init__(self, advice: Advice) -> None:
+        self._advice = advice
         self._norm_level, self._loss_level = Level(NORM_SPIKE), Level(LOSS_SPIKE)
         self._quiet_until = 0
         self._factors: deque[float] = deque(maxlen=WINDOW)
-        self._clipped, self._overflowed = Streaks(1), Streaks(1)
-        self._vanished = Streaks(VANISHED_STEPS)
-        self._silent = [name for name, p in parameters.optimized().items() if p.requires_grad]
-        self._steps_seen = 0
-        self._last_step = 0
+        self._losses: deque[float] = deque(maxlen=DIVERGING_WINDOW)
+        self._first_loss = math.nan
+        self._best_loss, self._best_step = math.inf, 0
+        self._clipped, self._overflowed, self._diverged = Streaks(1), Streaks(1), Streaks(1)
+        self._is_first_step = True
 
-    def at_start(self, step: int) -> Iterator[Finding]:
-        for name in self._parameters.hidden():
-            yield Finding(
-                "not_optimized",
-                step,
-                name,
-                f"{name} is a plain Python container, so torch does not see the layers in it: "
-                "they are neither trained nor saved. Use nn.ModuleList or nn.ModuleDict.",
-            )
-        held = self._parameters.optimized()
-        missing = [
-            n for n, p in self._parameters.tensors.items() if p.requires_grad and n not in held
-        ]
-        if missing:
-            yield Finding(
-                "not_optimized",
-                step,
-                missing[0],
-                f"The optimizer does not hold {listed(missing)}, though trainable. Build the "
-                "optimizer after the whole model, or freeze them with requires_grad_(False).",
-            )
+    def remember(self, row: StepRow) -> None:
+        """Takes in a finite step that made an update, as a resume does with the recorded ones."""
+        self._is_first_step = False
+        self._norm_level.add(row.grad_norm)
+        self._loss_level.add(row.loss)
+        self._factors.append(row.clip_factor)
+        if math.isfinite(row.loss):
+            self._losses.append(row.loss)
+            if math.isnan(self._first_loss):
+                self._first_loss = row.loss
+            if len(self._losses) == DIVERGING_WINDOW and median(self._losses) < self._best_loss:
+                self._best_loss, self._best_step = median(self._losses), row.step
 
-    def after_step(self, row: StepRow, norms: Mapping[str, float]) -> Iterator[Finding]:
-        """For a finite step that made an update; `norms` are those of `grad`."""
-        yield from self._spike(row, norms)
-        yield from self._clipping(row)
-        yield from self._vanishing(row, norms)
-        self._steps_seen += 1
-        self._last_step = row.step
-        self._silent = [name for name in self._silent if not norms.get(name)]
-        if self._steps_seen == SILENT_STEPS:
-            yield from self._no_gradient()
+    def rest_after(self, spike_step: int) -> None:
+        self._quiet_until = spike_step + WINDOW
 
-    def at_end(self) -> Iterator[Finding]:
-        if 2 < self._steps_seen < SILENT_STEPS:  # Zero weights, as in LoRA, silence a first step.
-            yield from self._no_gradient()
+    def spike(self, row: StepRow) -> Spike | None:
+        found = Spike(
+            self._norm_level.jumped_from(row.grad_norm), self._loss_level.jumped_from(row.loss)
+        )
+        return found if any(found) and row.step >= self._quiet_until else None
 
-    def _spike(self, row: StepRow, norms: Mapping[str, float]) -> Iterator[Finding]:
-        norm_level = self._norm_level.jump_from(row.grad_norm)
-        loss_level = self._loss_level.jump_from(row.loss)
-        if row.step < self._quiet_until or not (norm_level or loss_level):
-            return
-        self._quiet_until = row.step + WINDOW
-        name, evidence = "loss", ""
-        if norm_level:
+    def tell_spike(
+        self, row: StepRow, spike: Spike, norms: Mapping[str, float], evidence: Evidence
+    ) -> Finding:
+        self.rest_after(row.step)
+        name, facts = "loss", []
+        if spike.norm_level:
             name = max(norms, key=lambda name: norms[name])
-            evidence = (
+            facts.append(
                 f"The gradient norm jumped to {row.grad_norm:.3g} from a recent median of "
-                f"{norm_level:.3g}; {name} has the largest part, {norms[name]:.3g}. "
+                f"{spike.norm_level:.3g}; {name} has the largest part, {norms[name]:.3g}."
             )
-        if loss_level:
-            evidence += f"The loss jumped to {row.loss:.3g} from a recent {loss_level:.3g}. "
-        cure = "If the loss stays up, lower learning_rate or max_grad_norm, or add a warm-up."
-        yield Finding("spike", row.step, name, evidence + cure)
+        if spike.loss_level:
+            facts.append(f"The loss jumped to {row.loss:.3g} from a recent {spike.loss_level:.3g}.")
+        total = sum(suspect.share for suspect in evidence.suspects)
+        caveats = list(evidence.caveats)
+        if evidence.suspects and not evidence.failed and not abs(total - 1) < 0.02:
+            caveats.append(
+                f"The shares add up to {total:.0%}, so they are approximate: the dropout could "
+                "not be replayed, or the loss has terms beyond its criterion."
+            )
+        lines = [" ".join(facts), *self._advice.after_spike(evidence), *caveats]
+        lines += evidence.listing("The largest shares of this step's gradient:")
+        return Finding("spike", row.step, name, "\n".join(lines), evidence.lines)
 
-    def _clipping(self, row: StepRow) -> Iterator[Finding]:
+    def after_step(self, row: StepRow, values: int) -> Iterator[Finding]:
+        """For a finite step that made an update, in a model with that many trained values."""
+        exploded = row.grad_norm > EXPLODED_RMS * math.sqrt(values)
+        if exploded and self._is_first_step:
+            yield Finding(
+                "exploding",
+                row.step,
+                "model",
+                f"The very first gradient has a norm of {row.grad_norm:.3g}, so the starting "
+                f"weights amplify it beyond use. {sentence(self._advice.smaller_weights())}",
+            )
+        self.remember(row)
+        yield from self._clipping(row, exploded)
+        yield from self._diverging(row)
+
+    def _clipping(self, row: StepRow, exploded: bool) -> Iterator[Finding]:
         if self._overflowed.update(["model"] * (row.clip_factor == 0)):
             yield Finding(
                 "norm_overflow",
                 row.step,
                 "model",
                 f"The gradients are finite, but their norm of {row.grad_norm:.3g} overflows when "
-                "clipping squares it, so they were multiplied by 0 and nothing was learnt. Lower "
-                "param_init or learning_rate, or put a clip_norm edit first.",
+                "clipping squares it, so they were multiplied by 0 and nothing was learnt. Put a "
+                f"clip_norm edit first, or {self._advice.smaller_weights()}.",
             )
         factors = self._factors
-        factors.append(row.clip_factor)
         hard = len(factors) == WINDOW and max(factors) < 1 and median(factors) < HARD_CLIP
         if self._clipped.update(["model"] * hard):
             yield Finding(
@@ -131,37 +145,20 @@ class GradientRules:
                 "model",
                 f"Each of the last {WINDOW} steps was clipped, by a median factor of "
                 f"{median(factors):.2g}, so max_grad_norm and not the gradient sets the step "
-                "size. Raise max_grad_norm and lower learning_rate, or use normalization: tokens.",
+                f"size. {self._advice.less_clipping(exploded or median(factors) < 1e-4)}",
             )
 
-    def _vanishing(self, row: StepRow, norms: Mapping[str, float]) -> Iterator[Finding]:
-        tensors = self._parameters.tensors
-        # Matrices only: some biases, such as that of attention keys, rightly get nothing. And
-        # relative too, since every gradient is small once a model has converged.
-        rms = {
-            name: norm / math.sqrt(tensors[name].numel() or 1)
-            for name, norm in norms.items()
-            if norm < VANISHED_SHARE * row.grad_norm and tensors[name].dim() > 1
-            if name not in self._silent
-        }
-        if names := self._vanished.update(n for n, value in rms.items() if value < VANISHED_RMS):
-            names.sort(key=lambda name: rms[name])
+    def _diverging(self, row: StepRow) -> Iterator[Finding]:
+        level = median(self._losses) if self._losses else math.nan
+        # A converged loss may double by chance, but it stays far under that of the first step.
+        limit = max(DIVERGING_FACTOR * self._best_loss, self._first_loss / 2)
+        if self._diverged.update(["loss"] * (self._best_loss > 0 and level > limit)):
             yield Finding(
-                "vanishing",
+                "diverging",
                 row.step,
-                names[0],
-                f"For {VANISHED_STEPS} steps almost no gradient has reached {listed(names)}: the "
-                f"first has an rms of {rms[names[0]]:.2g}, while the whole norm is "
-                f"{row.grad_norm:.3g}. Check param_init and saturated units, or use fewer layers.",
-            )
-
-    def _no_gradient(self) -> Iterator[Finding]:
-        if self._silent:
-            yield Finding(
-                "no_gradient",
-                self._last_step,
-                self._silent[0],
-                f"In {self._steps_seen} steps no gradient has reached {listed(self._silent)}, "
-                "though trainable. The loss does not use them: look for an unused layer or a "
-                "detach(), or freeze them.",
+                "loss",
+                f"The loss has climbed to {level:.3g} from its best of {self._best_loss:.3g} at "
+                f"step {self._best_step:,} (medians of {DIVERGING_WINDOW} steps), and the learning "
+                f"rate is now {row.learning_rate:.3g}. Resume from before that step, and "
+                f"{self._advice.smaller_steps()}.",
             )

@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ..measure.statistics import norms, total_norm
+from ..measure.statistics import norms
 from ..options import number, path, positive
 from .context import Context, Grads
 
@@ -42,7 +42,7 @@ def project(grads: Grads, context: Context, matrix: Tensor) -> None:
 def autoclip(grads: Grads, context: Context, percentile: float = 10) -> None:
     """Clip ‖g‖ at a percentile of all its values so far (Seetharaman et al., 2020)."""
     norm = _joint_norm(grads)
-    seen = context.state.get("norms", torch.zeros(0, dtype=torch.float64))
+    seen = context.state.get("norms", torch.zeros(0, dtype=torch.float64)).cpu()
     seen = context.state["norms"] = torch.cat([seen, seen.new_tensor([norm])])
     limit = float(np.percentile(seen.numpy(), percentile))
     if norm > limit:
@@ -54,12 +54,12 @@ def grokfast(grads: Grads, context: Context, alpha: float = 0.98, gain: float = 
     for name, grad in grads.items():
         if name not in context.state:
             context.state[name] = grad.clone()
-        slow = context.state[name].lerp_(grad, 1 - alpha)
+        slow = context.state[name] = context.state[name].to(grad).lerp_(grad, 1 - alpha)
         grad.add_(slow, alpha=gain)
 
 
 def _joint_norm(grads: Grads) -> float:
-    return total_norm(norm.value for norm in norms(grads).values())
+    return norms(list(grads.values())).total
 
 
 BUILTIN: dict[str, Callable[..., None]] = {
@@ -99,4 +99,4 @@ def _matrix(source: Any, params: Mapping[str, Tensor]) -> Tensor:
             )
     if not matrix.isfinite().all():
         raise ValueError(f"{file} holds NaN or infinite values")
-    return matrix.to(next(iter(params.values())).device)
+    return matrix.to(next(iter(params.values())).detach()) if params else matrix

@@ -2,12 +2,15 @@
 
 import os
 import re
+import resource
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 from torch import Tensor
+
+from ..measure.values import widened
 
 
 class History(Mapping[str, Tensor]):
@@ -16,23 +19,27 @@ class History(Mapping[str, Tensor]):
 
     def __init__(self, params: Mapping[str, Tensor], length: int) -> None:
         self._length = length
-        # Zeros and not `empty`, so that the memory is taken now and not as steps go by.
-        self._rings = {
-            name: torch.zeros(_slots(length), *param.shape, dtype=_dtype(param))
-            for name, param in params.items()
-        }
-        self._committed = dict.fromkeys(params, 0)
+        self._rings: dict[str, Tensor] = {}
+        self._committed: dict[str, int] = {}
         self._staged: list[str] = []
+        self.cover(params)
+
+    def cover(self, params: Mapping[str, Tensor]) -> None:
+        for name in (name for name in params if name not in self._rings):
+            # Zeros and not `empty`, so that the memory is taken now and not as steps go by.
+            shape, dtype = params[name].shape, widened(params[name].dtype)
+            self._rings[name] = torch.zeros(_slots(self._length), *shape, dtype=dtype)
+            self._committed[name] = 0
 
     @staticmethod
     def size(params: Mapping[str, Tensor], length: int) -> int:
-        return _slots(length) * sum(p.numel() * _dtype(p).itemsize for p in params.values())
+        return _slots(length) * sum(p.numel() * widened(p.dtype).itemsize for p in params.values())
 
     def stage(self, grads: Mapping[str, Tensor]) -> None:
         self._staged = [name for name in grads if name in self._rings and self._length]
         for name in self._staged:
             ring = self._rings[name]
-            ring[self._committed[name] % len(ring)] = grads[name].detach().to_dense()
+            ring[self._committed[name] % len(ring)] = grads[name].detach().to_dense().cpu()
 
     def commit(self) -> None:
         while self._staged:
@@ -58,17 +65,16 @@ def _slots(length: int) -> int:
     return length + 1 if length else 0
 
 
-def _dtype(param: Tensor) -> torch.dtype:
-    return torch.promote_types(param.dtype, torch.float32)
-
-
 def available_memory() -> int:
     """Bytes that this process can still take: the machine's, or less under a job's limit."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     with suppress(OSError):
         meminfo = Path("/proc/meminfo").read_text()
         limits += [int(kb) * 1024 for kb in re.findall(r"MemAvailable:\s+(\d+)", meminfo)]
-        resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        pages = Path("/proc/self/statm").read_text().split()[:2]
+        mapped, resident = (int(count) * os.sysconf("SC_PAGE_SIZE") for count in pages)
+        if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+            limits.append(address_space - mapped)
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             own = Path(line.split(":", 2)[2])
             for group in (own, *own.parents):

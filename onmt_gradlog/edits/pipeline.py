@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..capture.parameters import Parameters
 from ..errors import EditError, UsageError
 from ..util.messages import format_bytes, logger
-from ..util.ranks import Peers
+from ..util.ranks import Ranks
 from .builtin import BUILTIN
 from .context import Context, Grads
 from .history import History, available_memory
-from .spec import Edit
+from .spec import Edit, matched
 
 
 @dataclass
@@ -25,18 +26,31 @@ class Stage:
 
 
 class Pipeline:
-    def __init__(self, edits: Sequence[Edit], peers: Peers) -> None:
-        self._peers = peers
-        needed = sum(History.size(edit.params, edit.history) for edit in edits) * peers.on_this_host
+    def __init__(self, edits: Sequence[Edit], ranks: Ranks) -> None:
+        self.ranks = ranks
+        needed = sum(History.size(edit.params, edit.history) for edit in edits) * ranks.on_this_host
         if needed and needed > (available := available_memory()):
             raise UsageError(
                 f"gradlog_edits: history needs {format_bytes(needed)} of host memory, and "
                 f"{format_bytes(available)} is available; shorten history or narrow match"
             )
-        self.stages = [Stage(edit, History(edit.params, edit.history)) for edit in edits]
+        try:
+            self.stages = [Stage(edit, History(edit.params, edit.history)) for edit in edits]
+        except (RuntimeError, MemoryError) as error:  # A limit that we could not see.
+            raise UsageError(
+                f"gradlog_edits: history needs {format_bytes(needed)} of host memory, which "
+                "cannot be had; shorten history or narrow match"
+            ) from error
         self._params = {name: param for edit in edits for name, param in edit.params.items()}
         # A user's edit may draw random numbers, and the ranks' generators differ.
         self._may_diverge = any(edit.function not in BUILTIN.values() for edit in edits)
+
+    def follow(self, parameters: Parameters) -> None:
+        """Takes in the parameters that have come since the start."""
+        for stage in self.stages:
+            stage.edit.params.update(matched(stage.edit.match, parameters))
+            stage.history.cover(stage.edit.params)
+            self._params |= stage.edit.params
 
     def announce(self) -> None:
         for edit in (stage.edit for stage in self.stages):
@@ -63,14 +77,16 @@ class Pipeline:
         dense = {name: grad.to_dense() for name, grad in gradients.items() if name in self._params}
         if not dense:
             return dense
-        with self._peers.failing_together():
+        with self.ranks.failing_together():
             for stage in self.stages:
                 _run(stage, step, {n: grad for n, grad in dense.items() if n in stage.edit.params})
         if self._may_diverge:
-            self._peers.adopt_first_rank(dense.values())
+            self.ranks.adopt_first_rank(dense.values())
         for name, edited in dense.items():
             if gradients[name].is_sparse:
                 self._params[name].grad = _sparse_like(edited, gradients[name])
+            elif gradients[name].layout != torch.strided:
+                self._params[name].grad = edited.to_sparse(layout=gradients[name].layout)
         return dense
 
 

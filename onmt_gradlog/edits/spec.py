@@ -1,9 +1,9 @@
 """From the entries of `gradlog_edits` to checked edits."""
 
-import importlib
 import importlib.util
 import inspect
 import os
+import pkgutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,8 +14,8 @@ from torch import Tensor
 
 from ..capture.parameters import Parameters
 from ..errors import UsageError
-from ..util.messages import nearest
 from ..options import globs, whole
+from ..util.messages import nearest
 from .builtin import BUILTIN, check_option
 
 _KEYS = ("use", "match", "options", "history")
@@ -26,6 +26,7 @@ class Edit:
     use: str
     label: str
     function: Callable[..., Any]
+    match: tuple[str, ...]
     params: dict[str, Tensor]
     options: dict[str, Any]
     history: int
@@ -58,9 +59,9 @@ def _parse(position: int, entry: Any, parameters: Parameters, files: dict[str, M
     match = _checked("match", globs, entry.get("match", "*"))
     if problems := parameters.unmatched("match", match):
         raise UsageError(*problems)
-    params = {name: parameters.tensors[name] for name in parameters.matching(match)}
+    params = matched(match, parameters)
     trainable = {name: param for name, param in params.items() if param.requires_grad}
-    if not trainable:
+    if not trainable and len(params) == len(parameters.matching(match)):  # None is still lazy.
         raise ValueError("match: selects no trainable parameter")
 
     options = entry.get("options") or {}
@@ -73,7 +74,12 @@ def _parse(position: int, entry: Any, parameters: Parameters, files: dict[str, M
             for key, value in options.items()
         }
     history = _checked("history", whole(0), entry.get("history") or 0)
-    return Edit(use, f"edit {position} ({use})", function, params, dict(options), history)
+    return Edit(use, f"edit {position} ({use})", function, match, params, dict(options), history)
+
+
+def matched(match: Sequence[str], parameters: Parameters) -> dict[str, Tensor]:
+    names = parameters.matching(match)
+    return {name: parameters.tensors[name] for name in names if name in parameters.tensors}
 
 
 def _checked(key: str, convert: Callable[..., Any], *args: Any) -> Any:
@@ -119,7 +125,7 @@ def _import(source: str) -> ModuleType:
     if os.getcwd() not in sys.path:  # An installed command does not look there by itself.
         sys.path.append(os.getcwd())
     if not source.endswith(".py"):
-        return importlib.import_module(source)
+        return pkgutil.resolve_name(f"{source}:")
     name = "gradlog_edits_" + os.path.basename(source).removesuffix(".py")
     spec = importlib.util.spec_from_file_location(name, os.path.expanduser(source))
     assert spec is not None and spec.loader is not None

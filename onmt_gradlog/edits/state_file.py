@@ -3,7 +3,7 @@
 The file holds data only. Which edits run is decided by the config alone.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +11,14 @@ import numpy as np
 from torch import Tensor
 
 from ..errors import RunError, UsageError
-from ..util.messages import logger
 from ..store import tensor_files
+from ..util.messages import logger
 from .pipeline import Pipeline, Stage
 
 
-def beside(checkpoint: str) -> Path:
+def beside(checkpoint: Path) -> Path:
     # Not *.safetensors: OpenNMT takes every such file beside a checkpoint for a shard of it.
-    return Path(checkpoint.removesuffix(".pt") + ".pt.edits")
+    return checkpoint.with_name(checkpoint.name + ".edits")
 
 
 def save(pipeline: Pipeline, path: Path) -> None:
@@ -29,12 +29,13 @@ def save(pipeline: Pipeline, path: Path) -> None:
     about = [
         {
             "edit": _identity(stage),
+            "trained_on_cpu": all(param.is_cpu for param in stage.edit.params.values()),
             "state": _pack(stage.state, tensors),
             "history": _pack({n: stage.history.entries(n) for n in stage.history}, tensors),
         }
         for stage in pipeline.stages
     ]
-    tensor_files.save(path, tensors, about, durable=True)
+    tensor_files.Content(tensors, about).save(path, durable=True)
 
 
 def restore(pipeline: Pipeline, path: Path) -> None:
@@ -57,11 +58,18 @@ def restore(pipeline: Pipeline, path: Path) -> None:
 
 
 def _restore_stage(stage: Stage, saved: Mapping[str, Any], file: Any) -> None:
-    device = next(iter(stage.edit.params.values())).device
-    stage.state.update(_unpack(saved["state"], file, device))
+    params = list(stage.edit.params.values())
+
+    def placed(entry: Mapping[str, Any]) -> Tensor:
+        # After a run on the CPU, only its shape tells whether a tensor goes with the gradients.
+        tensor = file.get_tensor(entry["tensor"])
+        follows = saved.get("trained_on_cpu") and any(tensor.shape == p.shape for p in params)
+        return tensor.to(params[0].device if follows or not entry["on_cpu"] else "cpu", copy=True)
+
+    stage.state.update(_unpack(saved["state"], placed))
     for name, entries in saved["history"]["dict"]:
         for entry in entries["list"]:  # One at a time, so that the history is never held twice.
-            stage.history.stage({name: _unpack(entry, file, device)})
+            stage.history.stage({name: file.get_tensor(entry["tensor"])})
             stage.history.commit()
 
 
@@ -86,13 +94,13 @@ def _pack(value: Any, tensors: dict[str, Tensor]) -> Any:
     raise TypeError(f"context.state can keep tensors and numbers, not a {type(value).__name__}")
 
 
-def _unpack(value: Any, file: Any, device: Any) -> Any:
+def _unpack(value: Any, load: Callable[[Any], Tensor]) -> Any:
     if not isinstance(value, dict):
         return value
     if "tensor" in value:
-        return file.get_tensor(value["tensor"]).to("cpu" if value["on_cpu"] else device, copy=True)
+        return load(value)
     if "dict" in value:
-        return {_unpack(key, file, device): _unpack(v, file, device) for key, v in value["dict"]}
+        return {_unpack(key, load): _unpack(v, load) for key, v in value["dict"]}
     ((kind, items),) = value.items()
-    unpacked = [_unpack(item, file, device) for item in items]
+    unpacked = [_unpack(item, load) for item in items]
     return unpacked if kind == "list" else tuple(unpacked)

@@ -1,1 +1,1 @@
-"""Pure functions from tensors to numbers. Each reduces on the device, then copies once."""
+"""Pure functions from tensors to numbers, over one kernel for the CPU and one for any device."""

@@ -1,112 +1,86 @@
-"""Statistics and histograms of parameter-shaped tensors, per parameter and per group."""
+"""From a summary per parameter to the rows of a table: groups, layers and chosen parameters."""
 
-import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from itertools import chain
 
 import numpy as np
+from numpy import ndarray
 from torch import Tensor
 
-from ..records.rows import Measurement, Scalars
-from .histogram import count_bins, to_histogram
-from .statistics import Summary, norms, summarize, total_norm
+from ..records.statistics import Measurement
+from .histogram import histograms
+from .statistics import norms
+from .summaries import Summaries, starts_of
+from .values import dense
 
-Groups = Mapping[str, Sequence[str]]
-# An extra statistic for each (level, name) that has one.
-Extra = dict[tuple[str, str], float]
+Sets = Mapping[str, Sequence[str]]
 
 
-@dataclass(frozen=True)
-class Reading:
-    """One look at one kind. Parameters that are not `selected` count only in their groups."""
+class Outline:
+    """The rows that one list of parameters gives. Build it once, and use it at every step."""
 
-    summaries: dict[str, Summary]
-    bins: dict[str, np.ndarray] = field(default_factory=dict)
-    factor: float = 1.0
+    def __init__(
+        self, names: Sequence[str], groups: Sets, layers: Sets, selected: Collection[str]
+    ) -> None:
+        self.names = tuple(names)
+        places = {name: place for place, name in enumerate(names)}
+        singles = {name: [name] for name in names if name in selected}
+        members = {
+            (level, name): present
+            for level, sets in (("group", groups), ("layer", layers), ("parameter", singles))
+            for name, own in sets.items()
+            if (present := [places[member] for member in own if member in places])
+        }
+        self.rows = tuple(members)
+        self._members = np.array(list(chain(*members.values())), dtype=int)
+        self._starts = starts_of([len(own) for own in members.values()])
+        self._groups = [own for (level, _), own in members.items() if level == "group"]
+        self._singles = self._members[len(self._members) - len(singles) :]
 
-    @classmethod
-    def of(
-        cls, tensors: Mapping[str, Tensor], selected: Collection[str], histograms: bool
-    ) -> "Reading":
-        if histograms:
-            return cls(summarize(tensors), count_bins(tensors))
-        summaries = summarize({name: t for name, t in tensors.items() if name in selected})
-        others = norms({name: t for name, t in tensors.items() if name not in selected})
-        for name, norm in others.items():
-            summaries[name] = Summary(norm=norm.value, nonfinite=norm.nonfinite)
-        return cls({name: summaries[name] for name in tensors})
+    def norms(self, per_parameter: ndarray) -> ndarray:
+        return np.hypot.reduceat(per_parameter[self._members], self._starts)
 
-    def scaled(self, factor: float) -> "Reading":
-        summaries = {name: summary.scaled(factor) for name, summary in self.summaries.items()}
-        return replace(self, summaries=summaries, factor=factor)
+    def ratios(self, top: ndarray, bottom: ndarray) -> ndarray:
+        """Norm over norm, left out where the lower one is 0."""
+        below = self.norms(bottom)
+        return self.norms(top) / np.where(below, below, np.nan)
 
-    def norms(self) -> dict[str, float]:
-        return {name: summary.norm for name, summary in self.summaries.items()}
+    def cosines(self, products: ndarray, left: ndarray, right: ndarray) -> ndarray:
+        """From inner products and the norms of both sides."""
+        lengths = self.norms(left) * self.norms(right)
+        total = np.add.reduceat(products[self._members], self._starts)
+        return (total / np.where((lengths > 0) & np.isfinite(total), lengths, np.nan)).clip(-1, 1)
 
-    def measurement(
-        self,
-        groups: Groups,
-        selected: Collection[str],
-        extras: Mapping[str, Extra] | None,
-    ) -> Measurement:
-        """Histograms if bins were counted, and statistics unless `extras` is None."""
-        result = Measurement()
-        for (level, name), members in _members(groups, self.summaries).items():
-            if level == "parameter" and name not in selected:
-                continue
-            parts = [self.summaries[member] for member in members]
-            if extras is not None:
-                whole = {"norm": total_norm(part.norm for part in parts)}
-                stats = whole if level == "group" else parts[0].stats()
-                stats |= {k: v[level, name] for k, v in extras.items() if (level, name) in v}
-                result.scalars.append(Scalars(level, name, stats))
-            if self.bins:
-                bins = np.sum([self.bins[member] for member in members], axis=0)
-                result.histograms[name] = to_histogram(bins, sum(parts[1:], parts[0]), self.factor)
+    def measurement(self, summaries: Summaries, statistics: bool) -> Measurement:
+        """With histograms if `summaries` has their counts. A group gets a norm alone."""
+        result, sets = Measurement(), len(self.rows) - len(self._singles)
+        if statistics:
+            stats = summaries.stats()
+            columns = np.full((len(stats), len(self.rows)), np.nan)
+            columns[:, sets:] = np.stack(list(stats.values()))[:, self._singles]
+            result.rows, result.stats = self.rows, dict(zip(stats, columns, strict=True))
+            result.stats["norm"][:sets] = self.norms(summaries.norms.values)[:sets]
+            layers = slice(len(self._groups), sets)
+            nonfinite = np.add.reduceat(stats["nonfinite"][self._members], self._starts)
+            result.stats["nonfinite"][layers] = nonfinite[layers]
+        if summaries.bins is not None:
+            groups = [summaries.take(own).joined(np.zeros(1, int)) for own in self._groups]
+            found = histograms(Summaries.stacked([*groups, summaries.take(self._singles)]))
+            names = (name for level, name in self.rows if level != "layer")
+            result.histograms = dict(zip(names, found, strict=True))
         return result
 
 
-def ratios(groups: Groups, top: Mapping[str, float], bottom: Mapping[str, float]) -> Extra:
-    """Norm over norm, left out where the lower one is 0."""
-    result = {}
-    for key, members in _members(groups, top).items():
-        if below := total_norm(bottom[member] for member in members):
-            result[key] = total_norm(top[member] for member in members) / below
-    return result
-
-
-def cosines(
-    groups: Groups,
-    products: Mapping[str, float],
-    left: Mapping[str, float],
-    right: Mapping[str, float],
-) -> Extra:
-    """Cosines from inner products and norms; a tensor that is absent counts as zero."""
-    result = {}
-    for key, members in _members(groups, {**left, **right}).items():
-        lengths = math.prod(total_norm(side.get(m, 0.0) for m in members) for side in (left, right))
-        product = sum(products.get(member, 0.0) for member in members)
-        if lengths and math.isfinite(product):
-            result[key] = max(-1.0, min(1.0, product / lengths))
-    return result
-
-
-def gate_norms(
-    gradients: Mapping[str, Tensor], gates: Mapping[str, Sequence[str]]
-) -> list[Scalars]:
+def add_gate_norms(measurement: Measurement, gradients: Mapping[str, Tensor], gates: Sets) -> None:
     """The norm of each gate's rows in the gradients of recurrent weights."""
-    slices = {
-        f"{name}.{gate}": rows
-        for name, names in gates.items()
-        if name in gradients
-        for gate, rows in zip(names, gradients[name].chunk(len(names)), strict=True)
+    names = [name for name in gates if name in gradients]
+    if not names:
+        return
+    wholes = zip(names, dense(gradients[name] for name in names), strict=True)
+    found = norms([rows for name, whole in wholes for rows in whole.chunk(len(gates[name]))]).values
+    measurement.rows += tuple(("slice", f"{n}.{gate}") for n in names for gate in gates[n])
+    absent = np.full(len(found), np.nan)
+    measurement.stats = {
+        stat: np.concatenate([column, found if stat == "norm" else absent])
+        for stat, column in measurement.stats.items()
     }
-    return [Scalars("slice", name, {"norm": norm.value}) for name, norm in norms(slices).items()]
-
-
-def _members(groups: Groups, present: Collection[str]) -> dict[tuple[str, str], list[str]]:
-    found = {
-        ("group", group): [m for m in names if m in present] for group, names in groups.items()
-    }
-    found |= {("parameter", name): [name] for name in present}
-    return {key: members for key, members in found.items() if members}

@@ -1,227 +1,115 @@
-"""Norms, summaries and cosines that stay right at any size and scale.
+"""Norms, summaries and inner products of any tensors, each by the kernel that suits it."""
 
-Each function takes a fast pass in the tensor's own precision, and repeats in float64 only
-the pieces for which that pass cannot be trusted.
-"""
+import functools
+from collections.abc import Sequence
+from importlib import import_module
+from types import ModuleType
 
-import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
-from typing import NamedTuple
-
+import numpy as np
 import torch
-from torch import Tensor
-from torch.linalg import vector_norm
+from numpy import ndarray
+from torch import Tensor, nn
 
-from .pieces import implicit_zeros, pieces, stored_values, to_host, without_zero_blocks
+from ..util.messages import logger
+from . import torch_kernel
+from .summaries import Norms, Summaries, of_zeros
+from .values import alike, dense, on_host, stored_values
 
-# One fp32 sum over 32M squares is 0.2% off; rows of this length, joined in float64, are exact.
-_ROW = 1024
-# Below this norm, the squares that underflow fp32 could matter.
-_SMALLEST_TRUSTED_NORM = 1e-14
-# Below this share of the mean square, the variance has lost too many digits to cancellation.
-_SMALLEST_TRUSTED_VARIANCE = 0.02
-_CAREFUL_PIECE = 1 << 18
+_DOT_PIECE = 1 << 20
 
 
-class Norm(NamedTuple):
-    """The L2 norm of the finite values, and a count of the others."""
-
-    value: float
-    nonfinite: int = 0
-
-
-@dataclass(frozen=True)
-class Summary:
-    """Statistics of the `count` finite values of some tensors."""
-
-    count: int = 0
-    norm: float = 0.0
-    mean: float = 0.0
-    spread: float = 0.0  # The norm of the deviations from the mean.
-    low: float = math.inf
-    high: float = -math.inf
-    zeros: int = 0
-    nonfinite: int = 0
-
-    def __add__(self, other: "Summary") -> "Summary":
-        """The summary of both sets of values together (Chan, Golub and LeVeque, 1979)."""
-        count = self.count + other.count
-        if not (self.count and other.count):
-            filled, other = (self, other) if self.count else (other, self)
-            if not other.nonfinite:
-                return filled
-            return replace(filled, nonfinite=filled.nonfinite + other.nonfinite)
-        gap = other.mean - self.mean
-        between = gap * math.sqrt(self.count * other.count / count)
-        return Summary(
-            count,
-            math.hypot(self.norm, other.norm),
-            self.mean + gap * (other.count / count),
-            math.hypot(self.spread, other.spread, between),
-            min(self.low, other.low),
-            max(self.high, other.high),
-            self.zeros + other.zeros,
-            self.nonfinite + other.nonfinite,
-        )
-
-    def scaled(self, factor: float) -> "Summary":
-        """The summary after every value is multiplied by a positive factor."""
-        scaling = ("norm", "mean", "spread", "low", "high")
-        return replace(self, **{name: getattr(self, name) * factor for name in scaling})
-
-    def stats(self) -> dict[str, float]:
-        if not self.count:
-            return {"nonfinite": self.nonfinite}
-        return {
-            "norm": self.norm,
-            "mean": self.mean,
-            "std": self.spread / math.sqrt(self.count),
-            "min": self.low,
-            "max": self.high,
-            "zero_fraction": self.zeros / self.count,
-            "nonfinite": self.nonfinite,
-        }
+@functools.cache
+def cpu_kernel() -> ModuleType | None:
+    """Loaded by the first CPU tensor, so that a run on a GPU never imports Numba."""
+    try:
+        return import_module(".cpu_kernel", __package__)
+    except (ImportError, RuntimeError) as error:  # The second: it has nowhere to cache.
+        logger.debug("gradlog measures without Numba: %s", error)
+        return None
 
 
-def total_norm(parts: Iterable[float]) -> float:
-    return math.hypot(*parts)
+def _kernel_for(tensors: Sequence[Tensor]) -> ModuleType | None:
+    """The CPU kernel, if it can read the memory of all these as it lies."""
+    for tensor in tensors:
+        if not (
+            type(tensor) in (Tensor, nn.Parameter)
+            and tensor.is_cpu
+            and tensor.dtype is torch.float32
+            and tensor.layout is torch.strided
+            and tensor.is_contiguous()
+            and not tensor.is_neg()
+        ):
+            return None
+    return cpu_kernel() if tensors else None
 
 
-def norms(tensors: Mapping[str, Tensor]) -> dict[str, Norm]:
+def summarize(tensors: Sequence[Tensor], bins: bool = False, fused: bool = True) -> Summaries:
+    """A row for each tensor. `fused` is false for the host's copies of a GPU's tensors."""
+    if fused and (kernel := _kernel_for(tensors)):
+        return kernel.summarize(tensors, bins)
+    if not tensors:
+        return Summaries.empty(0, bins)
+    vectors, omitted = zip(*map(stored_values, tensors), strict=True)
+    order, parts = [], []
+    for indices in alike(vectors):
+        group = [vectors[index] for index in indices]
+        kernel = (fused and _kernel_for(group)) or torch_kernel
+        parts.append(kernel.summarize(group, bins))
+        order += indices
+    result = Summaries.stacked(parts).take(np.argsort(order))
+    return result | of_zeros(np.array(omitted), bins) if any(omitted) else result
+
+
+def norms(tensors: Sequence[Tensor]) -> Norms:
     """One read of each tensor. A finite sum of squares also proves every value finite."""
-    fast = [
-        (name, _fast_norm(piece))
-        for name, tensor in tensors.items()
-        for piece in pieces(stored_values(tensor))
-    ]
-    found = dict.fromkeys(tensors, 0.0)
-    for (name, _), value in zip(fast, to_host([norm for _, norm in fast]), strict=True):
-        found[name] = math.hypot(found[name], value)
-    doubtful = {
-        name: tensors[name]
-        for name, value in found.items()
-        if not _SMALLEST_TRUSTED_NORM < value < math.inf
-    }
-    result = {name: Norm(value) for name, value in found.items()}
-    for name, summary in summarize(doubtful).items():
-        result[name] = Norm(summary.norm, summary.nonfinite)
-    return result
+    if all(tensor.is_cpu for tensor in tensors):
+        return summarize(tensors).norms
+    vectors = [stored_values(tensor)[0] for tensor in tensors]
+    found = Norms(np.empty(len(vectors)), np.zeros(len(vectors)))
+    for indices in alike(vectors):
+        found.values[indices] = torch_kernel.trusted_norms([vectors[index] for index in indices])
+    if doubtful := np.flatnonzero(np.isnan(found.values)).tolist():
+        again = summarize([vectors[index] for index in doubtful]).norms
+        found.values[doubtful], found.nonfinite[doubtful] = again
+    return found
 
 
-def summarize(tensors: Mapping[str, Tensor]) -> dict[str, Summary]:
-    return summarize_parts(tensors.items())
+def copy_and_summarize(tensors: Sequence[Tensor], copies: list[Tensor], bins: bool) -> Summaries:
+    """`copies` come from `buffers_like`."""
+    if kernel := _kernel_for(tensors):
+        return kernel.summarize(tensors, bins, kernel.COPY, copies)
+    torch._foreach_copy_(copies, dense(tensors))
+    return summarize(copies, bins)
 
 
-def summarize_parts(parts: Iterable[tuple[str, Tensor]]) -> dict[str, Summary]:
-    """A name may come many times. Each part is read as it comes, so a fresh one is in cache."""
-    named, found, sizes, reductions = [], {}, [], []
-    for part, (name, tensor) in enumerate(parts):
-        named.append((name, tensor))
-        values = stored_values(tensor)
-        zeros = implicit_zeros(tensor, values)
-        for whole in pieces(values):
-            piece = without_zero_blocks(whole)
-            zeros += whole.numel() - piece.numel()
-            if piece.numel():
-                sizes.append((part, piece.numel()))
-                reductions += [_fast_norm(piece), piece.sum(), piece.amin(), piece.amax()]
-                reductions.append(_count_zeros(piece))
-        found[part] = _constant(0.0, zeros)
-
-    host, doubtful = to_host(reductions), {}
-    for index, (part, size) in enumerate(sizes):
-        summary = _from_fast_pass(size, *host[5 * index : 5 * index + 5])
-        if summary is None:
-            doubtful[part] = named[part][1]
-        else:
-            found[part] += summary
-    found |= _summarize_carefully(doubtful)
-
-    summaries: dict[str, Summary] = {}
-    for (name, _), summary in zip(named, found.values(), strict=True):
-        summaries[name] = summaries[name] + summary if name in summaries else summary
-    return summaries
+def summarize_change(
+    tensors: Sequence[Tensor], copies: list[Tensor], bins: bool, keep: bool
+) -> Summaries:
+    """Of each tensor less its earlier copy. With `keep`, that change then replaces the copy."""
+    if kernel := _kernel_for([*tensors, *copies]):
+        if any(t.shape != copy.shape for t, copy in zip(tensors, copies, strict=True)):
+            raise ValueError("a parameter changed its shape during the step")
+        mode = kernel.SUBTRACT_AND_KEEP if keep else kernel.SUBTRACT
+        return kernel.summarize(tensors, bins, mode, copies)
+    torch._foreach_neg_(copies)
+    torch._foreach_add_(copies, dense(tensors))
+    return summarize(copies, bins)
 
 
-def dots(pairs: Mapping[str, tuple[Tensor, Tensor]]) -> dict[str, float]:
-    """Inner products, in float64. Of each pair, only the first may be sparse."""
-    products = []
-    for name, (left, right) in pairs.items():
-        if left.is_sparse:
-            left = left.coalesce()
-            right = right[tuple(left.indices())]
-        both = (pieces(stored_values(side), _CAREFUL_PIECE) for side in (left, right))
-        products += [(name, a.double().dot(b.double())) for a, b in zip(*both, strict=True)]
-    result = dict.fromkeys(pairs, 0.0)
-    for (name, _), value in zip(products, to_host([dot for _, dot in products]), strict=True):
-        result[name] += value
-    return result
+def dots(lefts: Sequence[Tensor], rights: Sequence[Tensor]) -> ndarray:
+    """Inner products, summed in float64."""
+    owners, products = [], []
+    for index, pair in enumerate(zip(lefts, rights, strict=True)):
+        left, right = (stored_values(side)[0].split(_DOT_PIECE) for side in dense(pair))
+        for a, b in zip(left, right, strict=True):
+            owners.append(index)
+            products.append(_in_float64(a).dot(_in_float64(b)))
+    values = [product.numpy() for product in on_host(products)]
+    return np.bincount(np.array(owners, int), np.array(values), minlength=len(lefts))
 
 
-def _fast_norm(piece: Tensor) -> Tensor:
-    if piece.numel() <= 4 * _ROW:
-        return vector_norm(piece, dtype=torch.float64)
-    rest = piece.numel() % _ROW
-    if not rest:
-        return vector_norm(vector_norm(piece.view(-1, _ROW), dim=1), dtype=torch.float64)
-    rows = vector_norm(piece[rest:].view(-1, _ROW), dim=1)
-    return vector_norm(torch.cat([piece[:rest], rows]), dtype=torch.float64)
-
-
-def _count_zeros(piece: Tensor) -> Tensor:
-    """Twice as fast as `count_nonzero`, and exact: a piece has fewer than 2²⁴ elements."""
-    return torch.eq(piece, 0, out=torch.empty_like(piece)).sum()
-
-
-def _constant(value: float, count: int) -> Summary:
-    if not count:
-        return Summary()
-    zeros = 0 if value else count
-    return Summary(count, abs(value) * math.sqrt(count), value, 0.0, value, value, zeros)
-
-
-def _from_fast_pass(
-    count: int, norm: float, total: float, low: float, high: float, zeros: float
-) -> Summary | None:
-    if low == high and math.isfinite(low):
-        return _constant(low, count)
-    if not (_SMALLEST_TRUSTED_NORM < norm < 1e150 and math.isfinite(total)):
-        return None
-    deviations = norm * norm - total * total / count
-    if deviations < _SMALLEST_TRUSTED_VARIANCE * norm * norm:
-        return None
-    return Summary(count, norm, total / count, deviations**0.5, low, high, int(zeros))
-
-
-def _summarize_carefully(tensors: Mapping[int, Tensor]) -> dict[int, Summary]:
-    """Two passes in float64 over the finite values, scaled so that no square can overflow."""
-    summaries, sizes, reductions = {}, [], []
-    for part, tensor in tensors.items():
-        values = stored_values(tensor)
-        summaries[part] = _constant(0.0, implicit_zeros(tensor, values))
-        for piece in pieces(values, _CAREFUL_PIECE):
-            wide = piece.double()
-            finite = wide.isfinite()
-            count = finite.sum()
-            unit = wide.where(finite, 0.0)
-            scale = unit.abs().amax().clamp(min=1e-300)
-            unit = unit / scale
-            mean = unit.sum() / count.clamp(min=1)
-            sizes.append((part, piece.numel()))
-            reductions += [
-                count,
-                vector_norm(unit) * scale,
-                mean * scale,
-                vector_norm((unit - mean) * finite) * scale,
-                wide.where(finite, math.inf).amin(),
-                wide.where(finite, -math.inf).amax(),
-                (wide == 0).sum(),
-            ]
-    host = to_host(reductions)
-    for index, (part, size) in enumerate(sizes):
-        kept, norm, average, spread, low, high, zeros = host[7 * index : 7 * index + 7]
-        summaries[part] += Summary(
-            int(kept), norm, average, spread, low, high, int(zeros), size - int(kept)
-        )
-    return summaries
+def _in_float64(vector: Tensor) -> Tensor:
+    try:
+        return vector.double()
+    except TypeError:  # As MPS refuses the type.
+        return vector.cpu().double()

@@ -1,4 +1,4 @@
-"""The first seam, and the only code that imports OpenNMT-py."""
+"""The adapter for OpenNMT-py, and the only code that imports it."""
 
 from . import release
 

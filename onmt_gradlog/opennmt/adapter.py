@@ -1,38 +1,203 @@
-"""From a batch's ids back to sentences of tokens."""
+"""An OpenNMT-py model, for the passes in `analysis`."""
 
+import copy
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import import_module
 from typing import Any
 
+from onmt.transforms import TransformPipe, get_transforms_cls, make_transforms
+from onmt.translate import GNMTGlobalScorer, Translator
 from torch import Tensor
 
-from ..records.rows import Sentence
+from ..analysis.adapter import GROUPS, Batch, Example, Prediction, SoftmaxPrediction, Vocabulary
+from ..analysis.examples import PIECE_MARKERS, steady_transforms
+from ..analysis.translation import in_default_batches
+from ..capture.seq2seq import Conventions, describe
+from ..records.states import DECODER, ENCODER
+from ..util.shadow import shadow
 from . import release
-from ..capture.seq2seq import is_language_model
-
-PADDING = "<blank>"
 
 
-class Words:
-    def __init__(self, model: Any, vocabs: Any) -> None:
-        self._src = release.tokens_by_id(vocabs, "src")
-        self._tgt = release.tokens_by_id(vocabs, "tgt")
-        self.padding_id = self._tgt.index(PADDING)
-        # A translation's target starts with <s>, which nothing predicts.
-        self.first_target = 0 if is_language_model(model) else 1
+class OpenNMTAdapter:
+    groups = GROUPS
+    source_padding_matters = False  # Where it does, the neighbours matter too.
 
-    def target_length(self, tgt: Tensor) -> int:
-        return release.batch_first(tgt).shape[1] - self.first_target
+    def __init__(self, model: Any, loss: Any, vocabs: Any, opt: Namespace) -> None:
+        if vocabs is None:
+            raise LookupError("this trainer has no vocabulary to name tokens")
+        self.model = model
+        self._loss = loss
+        self._vocabs = vocabs
+        self._opt = opt
+        encoder = getattr(model, ENCODER, None)
+        self.is_language_model = encoder is None
+        self.reads_targets = not self.is_language_model
+        self._copies = hasattr(model.generator, "linear_copy")
+        tokens = (release.tokens_by_id(vocabs, side) for side in ("src", "tgt"))
+        self.vocabulary = Vocabulary(*tokens, padding=loss.padding_idx)
 
-    def sentences(
-        self, src: Tensor, tgt: Tensor, lengths: Tensor, limit: int | None = None
-    ) -> list[Sentence]:
-        """Takes the model's own arguments."""
-        sources = release.batch_first(src)[:limit, :, 0].tolist()
-        targets = release.batch_first(tgt)[:limit, self.first_target :, 0].tolist()
-        sentences = []
-        for source, target, length in zip(sources, targets, lengths[:limit].tolist(), strict=True):
-            while target and target[-1] == self.padding_id:
-                target.pop()
-            sentences.append(
-                Sentence([self._src[i] for i in source[:length]], [self._tgt[i] for i in target])
-            )
-        return sentences
+        input_feed = hasattr(getattr(model.decoder, "rnn", None), "layers")
+        dims = (0, 1) if release.attention_is_time_first(input_feed) else (0, 0)
+        conventions = Conventions(
+            {
+                side: getattr(getattr(model, side, None), "embeddings", None)
+                for side in (ENCODER, DECODER)
+            },
+            release.batch_first,
+            lambda call: release.encoder_output(call.output),
+            lambda attention: attention.transpose(*dims),
+        )
+        self.layout = describe(model, conventions)
+        masks_padding = (
+            encoder is None or hasattr(encoder, "rnn") or hasattr(encoder, "transformer")
+        )
+        self.neighbours_matter = bool(
+            not masks_padding
+            or hasattr(model.decoder, "conv_layers")
+            or self._copies
+            or getattr(loss, "lambda_coverage", 0)
+            or (getattr(encoder, "use_bridge", False) and release.BRIDGE_MIXES_SENTENCES)
+        )
+
+    def splitter(self, transforms: Sequence[str] | None) -> "_Splitter":
+        opt = self._opt
+        if transforms is None:
+            training = list(training_corpora(opt).values())
+            transforms = training[0]["transforms"] if training else getattr(opt, "transforms", None)
+        return _Splitter(
+            opt, self._vocabs, steady_transforms(transforms or [], also=["inferfeats"])
+        )
+
+    def batch(self, examples: Sequence[Example]) -> Batch:
+        native = self._native(examples)
+        return batch_from_call(self.model, native, release.model_inputs(native), {})
+
+    def encode(self, batch: Batch) -> None:
+        self.model.encoder(batch.args[0], batch.args[2])
+
+    def predict(self, batch: Batch, outputs: Any, sentences: int | None = None) -> Prediction:
+        if self._copies:
+            return _CopyPrediction(self._loss, batch, outputs)
+        features, gold = release.batch_first(outputs[0])[:sentences], batch.gold[:sentences]
+        plain = SoftmaxPrediction(features, gold, self._loss.generator, self._loss.criterion)
+        if _has_own_coverage(self._loss, batch):
+            plain.sentence_losses = _whole_loss(self._loss, batch, outputs)
+        return plain
+
+    def translate(self, examples: Sequence[Example]) -> list[list[str]]:
+        def best(group: Sequence[Example]) -> list[list[str]]:
+            words, size = self.vocabulary.tgt, len(self.vocabulary.tgt)
+            found = release.best(self._translator, self._native(group))
+            return [
+                [words[i] if i < size else copied[i - size] for i in ids] for ids, copied in found
+            ]
+
+        return in_default_batches(best, examples, self.vocabulary.end)
+
+    @cached_property
+    def _translator(self) -> Any:
+        parser = import_module("onmt.bin.translate")._get_parser()
+        opt = parser.parse_known_args(["-model", "loaded", "-src", "given"])[0]
+        device = next(self.model.parameters()).device
+        opt.gpu = (device.index or 0) if device.type == "cuda" else -1
+        scorer = GNMTGlobalScorer.from_opt(opt)
+        return Translator.from_opt(self.model, self._vocabs, opt, self._opt, global_scorer=scorer)
+
+    def _native(self, examples: Sequence[Example]) -> Any:
+        features = len(self._vocabs.get("src_feats", ()))
+        fields = [
+            {"src": e.src, "tgt": e.tgt}
+            | (e.extra or ({"src_feats": [e.src] * features} if features else {}))
+            for e in examples
+        ]
+        device = next(self.model.parameters()).device
+        return release.make_batch(fields, self._vocabs, self._copies, device)
+
+
+def training_corpora(opt: Namespace) -> dict[str, Any]:
+    corpora = opt.data if isinstance(getattr(opt, "data", None), dict) else {}
+    return {name: corpus for name, corpus in corpora.items() if name != "valid"}
+
+
+def batch_from_call(
+    model: Any, native: Any, args: tuple[Any, ...], kwargs: dict[str, Any], offset: int = 0
+) -> Batch:
+    src, tgt, lengths = args[:3]
+    # A translation's target starts with <s>, which nothing predicts.
+    first = 0 if getattr(model, ENCODER, None) is None else 1
+    gold = release.batch_first(tgt)[:, first:, 0]
+    return Batch(
+        native, args, kwargs, release.batch_first(src)[:, :, 0], lengths, gold, offset + first
+    )
+
+
+def _has_own_coverage(loss: Any, batch: Batch) -> bool:
+    """OpenNMT sums that term over a batch, so it is a sentence's own only if that is alone."""
+    is_whole = not batch.kwargs  # Only the trainer passes keywords, and only it cuts chunks.
+    return bool(loss.lambda_coverage) and len(batch.gold) == 1 and is_whole
+
+
+def _whole_loss(loss: Any, batch: Batch, outputs: Any) -> Tensor:
+    """With coverage. The terms left out need an alignment file or a second model."""
+    with shadow(loss, lambda_align=0.0, lm_generator=None, lm_prior_model=None):
+        return loss(batch.native, *outputs)[0].reshape(1)
+
+
+@dataclass
+class _CopyPrediction:
+    """A token is generated or copied, and the criterion is minus the log of the two together."""
+
+    loss: Any
+    batch: Batch
+    outputs: Any
+    features = None
+
+    @cached_property
+    def losses(self) -> Tensor:
+        batch, (output, attentions) = self.batch, self.outputs
+        source_map, alignment = release.copy_inputs(batch.native)
+        copied = release.batch_first(alignment)[:, batch.offset :][:, : batch.gold.shape[1]]
+        # In the framework's own order of rows, on which its generator relies.
+        scores = self.loss.generator(
+            output.flatten(0, 1), attentions["copy"].flatten(0, 1), source_map
+        )
+        targets = (release.batch_first(ids).flatten() for ids in (copied, batch.gold))
+        return release.batch_first(self.loss.criterion(scores, *targets).view(output.shape[:2]))
+
+    @property
+    def sentence_losses(self) -> Tensor:
+        if _has_own_coverage(self.loss, self.batch):
+            return _whole_loss(self.loss, self.batch, self.outputs)
+        return self.losses.sum(dim=1)
+
+    @property
+    def log_probs(self) -> Tensor:
+        return -self.losses
+
+
+class _Splitter:
+    def __init__(self, opt: Namespace, vocabs: Any, names: Sequence[str]) -> None:
+        self._opt = opt
+        self.markers = tuple(marker for name in names for marker in PIECE_MARKERS.get(name, ()))
+        # No sampling of pieces, and no seed, which would reset the training's generators.
+        steady = copy.copy(opt)
+        vars(steady).update(seed=-1, src_subword_alpha=0, tgt_subword_alpha=0)
+        vars(steady).update(src_subword_nbest=1, tgt_subword_nbest=1)
+        transforms = make_transforms(steady, get_transforms_cls(names), vocabs)
+        self._pipe = TransformPipe.build_from(list(transforms.values()))
+
+    def split(self, line: int, source: str, target: str | None) -> Example:
+        try:
+            source, features = release.split_features(source, self._opt)
+        except AssertionError as error:
+            raise ValueError(error) from error
+        words, target = release.split(source), target or source
+        fields: dict[str, Any] = {"src": words, "src_original": words, "tgt": release.split(target)}
+        if features is not None:
+            fields["src_feats"] = [release.split(feature) for feature in features]
+        fields = self._pipe.apply(fields, is_train=False)
+        extra = {"src_feats": fields["src_feats"]} if fields.get("src_feats") else {}
+        return Example(line, fields["src"], fields["tgt"], extra)

@@ -1,19 +1,27 @@
-"""OpenNMT's own commands, as ours run them."""
+"""What our commands ask of OpenNMT-py."""
 
 import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+import torch
+
+from ..analysis.adapter import Loaded
 from ..errors import UsageError
 from ..util.shadow import shadow
-from . import loading as checkpoints
+from . import in_force, loading
 from .launch import run_training
 
 
 def train() -> None:
     stock = import_module("onmt.bin.train")
     run_training(stock._get_parser(), stock.train)
+
+
+def load(path: str, device: torch.device) -> Loaded:
+    adapter, step, opt = loading.load_model(path, device)
+    return Loaded(adapter, step, in_force.of_checkpoint(opt))
 
 
 def translate(argv: Sequence[str]) -> None:
@@ -23,5 +31,5 @@ def translate(argv: Sequence[str]) -> None:
         if not os.path.exists(opt.src):
             raise UsageError(f"-src: {opt.src} does not exist")
         for path in opt.models:  # For its messages: stock's would advise unsafe loading.
-            checkpoints.read(path)
+            loading.read(path)
         stock.main()

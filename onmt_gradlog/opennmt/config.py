@@ -12,9 +12,9 @@ import yaml
 from onmt.bin import build_vocab, train
 
 from ..errors import UsageError
-from ..options import TABLE, Options, boolean, globs, parse_options
+from ..options import TABLE, Options, add_flags, globs, parse_options
 from ..util.shadow import shadow
-from ..util.text import parse_yaml, read_text
+from ..util.text import for_json, parse_yaml, read_config
 from .keys import KeyCheck
 
 
@@ -29,7 +29,7 @@ def parse(parser: Any, argv: Sequence[str]) -> Config:
     """`parser` is OpenNMT's, or a fork's. It gains our flags, and so lists them in its help."""
     keys = KeyCheck(parser, build_vocab._get_parser())
     keys.check_flags(argv)
-    _add_options(parser)
+    add_flags(parser)
     reader = _FileReader(parser._config_file_parser.parse, keys)
 
     def refuse(message: str) -> None:  # In place of three screens of usage.
@@ -46,16 +46,6 @@ def parse(parser: Any, argv: Sequence[str]) -> Config:
     return Config(opt, options, [*dict.fromkeys(keys.warnings), *_trip_warnings(reader.content)])
 
 
-def _add_options(parser: Any) -> None:
-    group = parser.add_argument_group("Gradlog")
-    shapes: dict[Any, Any] = {boolean: {"nargs": "?", "const": "true"}, globs: {"nargs": "+"}}
-    for key, about in TABLE.items():
-        # Naming the default ourselves stops argparse from adding "(default: None)".
-        text = f"{about['meaning']} (default: {about['shown']})%(default).0s".replace("`", "")
-        shape = shapes.get(about["convert"], {})
-        group.add_argument(f"--{key}", f"-{key}", metavar="VALUE", help=text, **shape)
-
-
 class _FileReader:
     """Reads the config file for the parser: OpenNMT's keys as it would, and ours intact."""
 
@@ -65,7 +55,7 @@ class _FileReader:
         self.content: dict[Any, Any] = {}
 
     def parse(self, stream: Any) -> dict[str, Any]:
-        text = read_text(stream.name)
+        text = read_config(stream.name)
         content = parse_yaml(text, stream.name) or {}
         if not isinstance(content, dict):
             raise UsageError(f"{stream.name} must hold lines of the form `key: value`")
@@ -78,7 +68,7 @@ class _FileReader:
             if value == []:
                 del items[key]
             elif isinstance(value, dict | list) and not _is_glob_list(key, value):
-                items[key] = json.dumps(value, default=str, ensure_ascii=False)
+                items[key] = json.dumps(for_json(value), ensure_ascii=False)
         return items
 
 

@@ -6,25 +6,24 @@ from collections.abc import Iterator
 import torch
 
 from ..errors import UsageError
+from ..training.host import TENSOR_PARALLEL
 from . import release
 
 
 def refuse_unrecordable(tensor_parallel: bool, own_loss_scaling: bool) -> None:
     if tensor_parallel:
-        raise UsageError(
-            "parallel_mode: tensor_parallel cannot be recorded, since each rank holds only a part "
-            "of each gradient; use data_parallel, or switch gradlog off"
-        )
+        raise UsageError(TENSOR_PARALLEL)
     if own_loss_scaling:
         raise UsageError(
             "optim: fusedadam cannot be recorded, since it scales and clips the gradients out of "
-            "sight; use adam, or switch gradlog off"
+            "sight; use adam, or switch gradlog off. To resume a fusedadam checkpoint, set "
+            "optim: adam, reset_optim: all and override_opts: true"
         )
 
 
 def known_crashes(opt: Namespace) -> Iterator[str]:
     """Each is a setting, what goes wrong with it, and the cure."""
-    if opt.optim == "sparseadam" and opt.max_grad_norm > 0 and not opt.gpu_ranks:
+    if opt.optim == "sparseadam" and opt.max_grad_norm > 0:
         yield "optim: sparseadam cannot clip sparse gradients; set max_grad_norm: 0"
     if opt.truncated_decoder > 0 and release.truncation_crashes():
         yield (
@@ -38,6 +37,8 @@ def known_crashes(opt: Namespace) -> Iterator[str]:
         yield from (f"{key} needs input_feed: 1" for key in needing if getattr(opt, key))
     if opt.copy_attn and opt.train_from and release.COPY_CHECKPOINTS_DO_NOT_LOAD:
         yield "train_from cannot load a copy_attn checkpoint; use OpenNMT-py 3.1.1"
+    if opt.copy_attn and opt.gpu_ranks and release.COPY_FAILS_ON_A_GPU:
+        yield "copy_attn fails on a GPU; use OpenNMT-py 3.4.3"
     if opt.encoder_type == "cnn" and len(opt.dropout) > 1:
         yield "encoder_type: cnn fails when dropout changes; give one dropout value"
     unfit = {"rnn": ("transformer", "cnn"), "cnn": ("rnn", "brnn", "mean", "transformer")}

@@ -3,6 +3,7 @@
 import sys
 import tempfile
 import traceback
+from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -12,12 +13,13 @@ from typing import Any
 from ..errors import GradlogError, UsageError
 from ..util.messages import logger
 from ..util.shadow import shadow
-from . import loading as checkpoints
+from ..util.text import check_encoding
+from . import loading
 
 
 @contextmanager
-def checked_inputs() -> Iterator[None]:
-    checkpoints.allow_opennmt_classes()
+def checked_inputs(opt: Namespace) -> Iterator[None]:
+    loading.allow_opennmt_classes()
     with ExitStack() as stand_ins:
         for module, name, wrapper in (
             ("onmt.train_single", "load_checkpoint", _load_checkpoint),
@@ -29,8 +31,15 @@ def checked_inputs() -> Iterator[None]:
                 stand_ins.enter_context(shadow(sys.modules[module], **stand_in))
         try:
             yield
-        except (AssertionError, OSError, ValueError) as error:
+        except (AssertionError, OSError, RuntimeError, ValueError) as error:
+            # A data loader's worker hands its error on as text.
+            if "codec can't decode" in str(error):
+                _name_undecodable_file(opt)
             origin = traceback.extract_tb(error.__traceback__)[-1]
+            if Path(origin.filename).name == "multi_headed_attn.py" and origin.name == "__init__":
+                raise UsageError(
+                    f"OpenNMT refuses this config: heads ({opt.heads}) must divide the model's size"
+                ) from error
             is_check = Path(origin.filename).match("onmt/utils/parse.py")
             if isinstance(error, GradlogError) or not (
                 is_check or origin.name == "_validate_options"
@@ -41,8 +50,14 @@ def checked_inputs() -> Iterator[None]:
             raise UsageError(f"OpenNMT refuses this config: {message}{cure}") from error
 
 
+def _name_undecodable_file(opt: Namespace) -> None:
+    corpora = opt.data.values() if isinstance(opt.data, dict) else ()
+    paths = [path for corpus in corpora for key, path in corpus.items() if key.startswith("path_")]
+    check_encoding([opt.src_vocab, opt.tgt_vocab, *paths])
+
+
 def _load_checkpoint(plain: Callable[..., Any], ckpt_path: str) -> Any:
-    return checkpoints.read(ckpt_path, plain)
+    return loading.read(ckpt_path, plain)
 
 
 def _read_vocabulary(plain: Callable[..., Any], path: str, *args: Any, **kwargs: Any) -> Any:

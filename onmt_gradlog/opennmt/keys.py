@@ -3,14 +3,14 @@ can hold secrets."""
 
 import re
 from argparse import ArgumentParser
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..options import TABLE, is_meant_for_us, misplaced_options, nested_keys, unknown_option
 from ..util.messages import listed, nearest
-from ..options import TABLE, unknown_option
 from . import release
 
-_CORPUS_KEYS = (
+CORPUS_KEYS = (
     "path_src",
     "path_tgt",
     "path_txt",
@@ -38,7 +38,7 @@ class KeyCheck:
         self._for_vocabulary = {
             f.lstrip("-") for a in vocabulary._actions for f in a.option_strings
         }
-        self._for_corpus = set(_CORPUS_KEYS).union(
+        self._for_corpus = set(CORPUS_KEYS).union(
             action.dest
             for group in training._action_groups
             if group.title in _PER_CORPUS_GROUPS
@@ -53,7 +53,7 @@ class KeyCheck:
             return True
         if key in self._for_vocabulary:
             return False
-        if _is_meant_for_us(key):
+        if is_meant_for_us(key):
             self.problems.append(unknown_option(key))
             return False
         if completions := [name for name in self._actions if name.startswith(key)]:
@@ -83,33 +83,10 @@ class KeyCheck:
                     self.warnings.append(f"{word} takes no value, so OpenNMT turns it on")
 
     def check_nested(self, config: Mapping[Any, Any]) -> None:
-        for path in _nested_keys(config, depth=4):
+        self.problems += misplaced_options(config)
+        for path in nested_keys(config):
             key, parent = path[-1], ".".join(path[:-1])
-            corpus_name = len(path) == 2 and path[0] == "data"
-            if path[0] in TABLE:
-                continue
-            if key in TABLE or (_is_meant_for_us(key) and not corpus_name):
-                meant = "" if key in TABLE else f" as {nearest(key, TABLE)}"
-                self.problems.append(
-                    f"{key} is indented under {parent}, but belongs at the top level{meant}"
-                )
-            elif len(path) == 3 and path[0] == "data" and key not in self._for_corpus:
+            is_theirs = not is_meant_for_us(key)
+            if len(path) == 3 and path[0] == "data" and key not in self._for_corpus and is_theirs:
                 hint = "; it belongs at the top level" if key in self._actions else ""
                 self.warnings.append(f"OpenNMT ignores {key} under {parent}{hint}")
-
-
-def _is_meant_for_us(key: str) -> bool:
-    key = key.lower().replace("-", "_")
-    cutoff = 0.72 if key.startswith("log_") else 0.85
-    return key.startswith(("gradlog", "log_grad")) or nearest(key, TABLE, cutoff) is not None
-
-
-def _nested_keys(
-    mapping: Mapping[Any, Any], depth: int, above: tuple[str, ...] = ()
-) -> Iterator[tuple[str, ...]]:
-    for key, value in mapping.items():
-        path = (*above, str(key))
-        if above:
-            yield path
-        if isinstance(value, Mapping) and len(path) < depth:
-            yield from _nested_keys(value, depth, path)

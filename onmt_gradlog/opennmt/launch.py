@@ -1,23 +1,21 @@
 """Runs OpenNMT's own `train`, with our trainer in each of its processes."""
 
-import multiprocessing
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 from onmt import train_single
 from onmt.utils.logging import init_logger
-from torch import distributed
 
 from ..errors import UsageError, exit_on_error
-from ..util.messages import logger
 from ..options import NOTHING_ON, Options
+from ..training.processes import as_one_rank, exiting_as_ranks_do
+from ..util.messages import logger
 from ..util.shadow import shadow
-from . import config
-from . import release
+from . import config, release
 from .hazards import known_crashes, refuse_unrecordable
 from .inputs import checked_inputs
 from .trainer import adopt
@@ -39,7 +37,11 @@ def run_training(
         home = sys.modules[train.__module__]
         # Workers are spawned afresh, so what they need must travel as the function they run.
         worker = partial(_work, home.single_main, options)
-        with shadow(home, single_main=worker), checked_inputs(), _rank_exit_codes(home, opt):
+        with (
+            shadow(home, single_main=worker),
+            checked_inputs(opt),
+            exiting_as_ranks_do(home, len(opt.gpu_ranks)),
+        ):
             train(opt)
 
 
@@ -74,33 +76,7 @@ def _work(single_main: Callable[..., Any], options: Options, opt: Namespace, **k
 
     with ExitStack() as stack:
         if opt.world_size > 1:
-            logger.disabled = distributed.get_rank() > 0
-            # OpenNMT would hand our errors to its parent as tracebacks. All ranks fail
-            # together, so each can simply exit, and the first on each host says why.
-            stack.enter_context(exit_on_error(PROGRAM, quiet=kwargs["device_id"] > 0))
-            stack.enter_context(checked_inputs())
+            stack.enter_context(as_one_rank(PROGRAM, kwargs["device_id"]))
+            stack.enter_context(checked_inputs(opt))
         stack.enter_context(shadow(train_single, build_trainer=build_trainer))
         single_main(opt, **kwargs)
-
-
-@contextmanager
-def _rank_exit_codes(home: Any, opt: Namespace) -> Iterator[None]:
-    """OpenNMT's parent process exits 0 however its ranks ended; this one exits as they did."""
-    children: list[Any] = []
-
-    class Handler(home.ErrorHandler):
-        def add_child(self, pid: int) -> None:
-            super().add_child(pid)
-            children.extend(p for p in multiprocessing.active_children() if p.pid == pid)
-
-    try:
-        with shadow(home, ErrorHandler=Handler):
-            yield
-    finally:
-        for child in children:  # One that waits for a dead peer would block our own exit.
-            child.join(timeout=5 if sys.exc_info()[0] else 0)
-            if child.is_alive():
-                child.kill()
-    for rank in children[: len(opt.gpu_ranks)]:  # Any later ones only produce batches.
-        if code := rank.exitcode:
-            sys.exit(code if code > 0 else 128 - code)

@@ -1,11 +1,11 @@
 """Opening checkpoints. Safe loading stays on: only OpenNMT's own classes are allowed in."""
 
+import copy
 import os
 import pickle
 import re
 from argparse import Namespace
 from collections.abc import Callable
-from dataclasses import dataclass
 from glob import escape, glob
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch import nn
 from ..errors import UsageError
 from ..util.messages import listed
 from . import release
+from .adapter import OpenNMTAdapter
 
 
 def allow_opennmt_classes() -> None:
@@ -48,24 +49,16 @@ def read(path: str, load: Callable[[str], Any] = load_checkpoint) -> dict[str, A
     return checkpoint
 
 
-@dataclass(frozen=True)
-class Loaded:
-    model: nn.Module
-    loss: nn.Module
-    vocabs: Any
-    opt: Namespace
-    step: int
-
-
-def load_model(path: str, device: torch.device) -> Loaded:
-    """The model in fp32 with every parameter trainable, and its training criterion."""
+def load_model(path: str, device: torch.device) -> tuple[OpenNMTAdapter, int, Namespace]:
+    """The model in fp32 with every parameter trainable, and its step and its options."""
     checkpoint = read(path)
     opt = ArgumentParser.ckpt_model_opts(checkpoint["opt"])
     ArgumentParser.update_model_opts(opt)
+    trained_with = copy.copy(opt)
     vars(opt).update(gpu_ranks=[], gpu=-1, world_size=1, parallel_mode="data_parallel")
     vars(opt).update(update_vocab=False, lm_prior_model=None, use_ckpting=[], optim="sgd")
     vars(opt).update(pre_word_vecs_enc=None, pre_word_vecs_dec=None)
-    if getattr(opt, "self_attn_type", None) == "scaled-dot-flash":  # It would hide the attention.
+    if getattr(opt, "self_attn_type", None) == "scaled-dot-flash":  # It drops out in eval mode.
         opt.self_attn_type = "scaled-dot"
 
     with torch.random.fork_rng(devices=[]):  # Building a model draws its initial weights.
@@ -87,7 +80,11 @@ def load_model(path: str, device: torch.device) -> Loaded:
         )
     loss = release.training_loss(opt, model, vocabs)
     model.float().to(device).requires_grad_()
-    return Loaded(model, loss.to(device), vocabs, opt, _step(path, checkpoint))
+    return (
+        OpenNMTAdapter(model, loss.to(device), vocabs, opt),
+        _step(path, checkpoint),
+        trained_with,
+    )
 
 
 def _weights(path: str, checkpoint: dict[str, Any]) -> dict[str, Any]:

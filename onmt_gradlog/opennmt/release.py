@@ -1,24 +1,28 @@
-"""Everything that differs between releases of OpenNMT-py. The rest of the seam sees one layout."""
+"""Everything that differs between releases of OpenNMT-py. The rest of the adapter sees one layout."""
 
-import copy
 import inspect
 import re
+import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from importlib import import_module
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..errors import UsageError
+from ..errors import MissingFramework, UsageError
 
 try:
     import onmt
 except ImportError as error:
-    raise UsageError(f"this needs OpenNMT-py, which cannot be imported: {error}") from error
+    cure = "; it has no release for Python 3.13 or later" if sys.version_info >= (3, 13) else ""
+    raise MissingFramework(
+        f"this needs OpenNMT-py, which cannot be imported ({error}){cure}"
+    ) from error
 
-TESTED = ("3.5.1", "3.4.3", "3.1.1", "3.0.4", "2.3.0")
+TESTED = ("3.5.1", "3.5.0", "3.4.3", "3.3.0", "3.2.0", "3.1.1", "3.0.4", "2.3.0", "2.2.0")
 NAME = str(getattr(onmt, "__version__", "unknown"))
 VERSION = tuple(int(part) for part in re.findall(r"\d+", NAME)[:3]) or (3, 5, 1)
 
@@ -28,6 +32,10 @@ BRIDGE_MIXES_SENTENCES = VERSION < (3,)
 SPARSEMAX_LOSS_CRASHES = GATE_NEEDS_INPUT_FEED = VERSION >= (3,)
 # 3.0 starts its all-reduce and never waits for it, so each rank steps with whatever has arrived.
 ALL_REDUCE_RACES = VERSION[:2] == (3, 0)
+ALL_REDUCE_AVERAGES = VERSION >= (3,)
+READS_BLOCKS_OF_LINES = VERSION >= (3, 1)
+BATCHES_NAME_CORPORA = VERSION >= (3, 4)
+COPY_FAILS_ON_A_GPU = VERSION[:2] == (3, 5)
 COPY_CHECKPOINTS_DO_NOT_LOAD = VERSION >= (3, 2)
 
 _SIZE_KEYS = {
@@ -58,14 +66,11 @@ _SEAM = (
 
 def require_seam() -> None:
     for place in _SEAM:
-        module, _, path = place.partition(":")
         try:
-            found = import_module(module)
-            for attribute in path.split("."):
-                found = getattr(found, attribute)
+            resolve_name(place)
         except (ImportError, AttributeError) as error:
             raise UsageError(
-                f"OpenNMT-py {NAME} lacks {module}.{path}, which onmt-gradlog needs ({error}); "
+                f"OpenNMT-py {NAME} lacks {place.replace(':', '.')}, which onmt-gradlog needs ({error}); "
                 f"it works with {', '.join(TESTED)}"
             ) from error
 
@@ -106,12 +111,33 @@ def model_inputs(batch: Any) -> tuple[Tensor, Tensor, Tensor]:
     return batch["src"], batch["tgt"], batch["srclen"]
 
 
-def with_target(batch: Any, target: Tensor) -> Any:
-    if not USES_TORCHTEXT:
-        return {**batch, "tgt": target}
-    changed = copy.copy(batch)
-    changed.tgt = target
-    return changed
+def copy_inputs(batch: Any) -> tuple[Tensor, Tensor]:
+    """Which words of its source each position holds, and which of them each target could copy."""
+    return (
+        (batch.src_map, batch.alignment)
+        if USES_TORCHTEXT
+        else (batch["src_map"], batch["alignment"])
+    )
+
+
+def origins(batch: Any) -> tuple[list[str] | None, list[int] | None]:
+    """The corpora, and the line numbers as the reader counts them."""
+    fields = vars(batch) if USES_TORCHTEXT else batch
+    numbers = fields.get("cid_line_number", fields.get("indices"))
+    return fields.get("cid"), numbers.tolist() if isinstance(numbers, Tensor) else numbers
+
+
+def best(translator: Any, batch: Any) -> list[tuple[list[int], list[str]]]:
+    """For each row, the ids of its best translation, and the words that it could copy."""
+    if USES_TORCHTEXT:
+        vocabs = batch.dataset.src_vocabs
+        results = translator.translate_batch(batch, vocabs, attn_debug=False)
+        copied = [vocab.itos for vocab in vocabs]
+    else:
+        results = translator.translate_batch(batch, attn_debug=False)
+        copied = [vocab.ids_to_tokens for vocab in batch.get("src_ex_vocab", ())]
+    ids = [candidates[0].tolist() for candidates in results["predictions"]]
+    return list(zip(ids, copied or [[]] * len(ids), strict=True))
 
 
 # Text
@@ -147,7 +173,9 @@ def make_batch(
     examples: Sequence[dict[str, Any]], vocabs: Any, copy_attn: bool, device: torch.device
 ) -> Any:
     """OpenNMT's own batch from tokenised examples, which must have the longest source first."""
-    examples = [{**example, "indices": 0, "cid": "", "cid_line_number": 0} for example in examples]
+    examples = [
+        {**e, "indices": i, "cid": "", "cid_line_number": 0} for i, e in enumerate(examples)
+    ]
     if USES_TORCHTEXT:
         fields = {name: field for name, field in vocabs.items() if name != "align"}
         unchanged = import_module("onmt.transforms").TransformPipe.build_from([])

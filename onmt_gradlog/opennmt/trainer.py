@@ -8,9 +8,9 @@ from onmt.trainer import Trainer
 
 from ..errors import UsageError
 from ..options import Options, parse_options
-from . import release
-from ..training.accumulation import Accumulation
 from ..training.session import Session
+from . import release
+from .host import start_session
 
 
 class GradlogTrainer(Trainer):
@@ -47,13 +47,17 @@ class GradlogTrainer(Trainer):
         session = self._gradlog_start(getattr(self._gradlog_opt, "train_steps", 0))
         if session is None:
             return super()._gradient_accumulation(*arguments, **kwargs)
-        session.log_size_once(true_batches)
-        with Accumulation(self, session, true_batches, normalization, total_stats).attached():
+        with session.accumulating(true_batches, normalization, total_stats, self.accum_count):
             return super()._gradient_accumulation(*arguments, **kwargs)
+
+    def _report_step(self, learning_rate: Any, step: int, *args: Any, **kwargs: Any) -> Any:
+        if self._gradlog_session:
+            self._gradlog_session.validated(step, kwargs.get("valid_stats"))
+        return super()._report_step(learning_rate, step, *args, **kwargs)
 
     def _gradlog_start(self, train_steps: int) -> Session | None:
         if self._gradlog_session is None and self._gradlog_options.active:
-            self._gradlog_session = Session(
+            self._gradlog_session = start_session(
                 self, self._gradlog_options, self._gradlog_opt, self._gradlog_vocabs, train_steps
             )
         return self._gradlog_session

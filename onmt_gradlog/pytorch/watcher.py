@@ -1,10 +1,12 @@
-"""The second seam: the recorder in a plain PyTorch loop. It does not import OpenNMT."""
+"""`watch`: the recorder in a plain PyTorch loop."""
 
-import copy
-import functools
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from types import MethodType
+import atexit
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ContextDecorator, ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,196 +14,262 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..capture.parameters import Parameters
-from ..errors import NonFiniteGradient, UsageError
-from ..util.messages import logger
-from ..options import NOTHING_ON, TABLE, number, parse_options
-from ..util.ranks import Peers
-from ..training.recorder import Recorder
+from ..errors import UsageError
+from ..options import NOTHING_ON, Options, number, parse_options, whole
 from ..records.rows import StepRow
-from ..util.shadow import shadow
+from ..store.launches import Source
+from ..training.events import Passes
+from ..training.recorder import Recorder
+from ..training.step import Step
+from ..util.messages import logger
+from ..util.ranks import Ranks
+from .mistakes import STILL_STEPS, OwnClipping, Untrained
+from .model import groups, unwrapped
+from .sharing import Sharing
+from .states import LoopStates, Told
+from .stepping import Stepping
 
-_STATE_KEYS = [key for key in TABLE if any(w in key for w in ("state", "sentences", "probe"))]
+_NEED_A_TRANSLATION_MODEL = ("gradlog_probe_src", "gradlog_probe_tgt", "gradlog_heads")
+
+# Those that are open: each is closed at exit, and must know of the others' optimizers and folders.
+_watchers: list["Watcher"] = []
 
 
-@contextmanager
 def watch(
     model: nn.Module,
     optimizer: Optimizer,
     scaler: Any = None,
     max_grad_norm: float = 0,
+    *,
+    start_step: int = 1,
     **options: Any,
-) -> Iterator["Watcher"]:
-    """Record, guard and edit every `optimizer.step()` inside the block.
+) -> "Watcher":
+    """Record, guard and edit every `optimizer.step()` from now on.
 
-    `options` are those of `onmt-train-gradlog`, without the hidden states. Pass
-    `max_grad_norm` instead of clipping, so that `grad` is read before the clipping, and pass
-    your `GradScaler` if you use one.
+    Args:
+        model: Any module. Its `nn.LSTM`, `nn.GRU`, `nn.RNN` and their cells give the states.
+        optimizer: The one whose steps are recorded.
+        scaler: Your `GradScaler`, if you use one.
+        max_grad_norm: Pass this instead of clipping, so that `grad` is read before the clipping.
+        start_step: The number of the next step. Over 1, it continues the run in the folder.
+        **options: Those of `onmt-train-gradlog`, except the probes and `gradlog_heads`.
+
+    Returns:
+        A `Watcher`. It ends with `close()`, with its `with` block, or with the program.
+
+    Example:
+        >>> watcher = onmt_gradlog.watch(model, optimizer, log_hidden_states=True)
+        >>> loss = criterion(model(x), y)
+        >>> loss.backward()
+        >>> watcher.log_loss(loss)
+        >>> optimizer.step()
     """
     checked = parse_options({"gradlog_every": 1, **options})
-    if asked := [key for key in _STATE_KEYS if options.get(key) and getattr(checked, key) != 0]:
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"watch() takes an nn.Module first, not a {type(model).__name__}")
+    if isinstance(optimizer, list | tuple | dict):
+        raise UsageError("watch() takes one optimizer: call it for each, with its own gradlog_dir")
+    if not (hasattr(optimizer, "param_groups") and hasattr(optimizer, "step")):
         raise UsageError(
-            f"{asked[0]}: watch() records gradients and updates, not hidden states; "
-            "those need onmt-train-gradlog or onmt-gradlog trace"
+            f"a {type(optimizer).__name__} lacks param_groups or step(): give watch() the torch "
+            "optimizer that it wraps"
         )
-    try:
-        max_grad_norm = number(max_grad_norm or 0)
-    except ValueError as error:
-        raise UsageError(f"max_grad_norm: {error}") from None
+    if scaler is not None and not hasattr(scaler, "unscale_"):
+        raise UsageError(f"scaler: must be a GradScaler, not a {type(scaler).__name__}")
+    if asked := [key for key in _NEED_A_TRANSLATION_MODEL if getattr(checked, key)]:
+        raise UsageError(f"{asked[0]}: watch() cannot do this; it needs OpenNMT-py or Eole")
+    max_norm = _checked("max_grad_norm", number, max_grad_norm or 0)
+    return Watcher(
+        model, optimizer, scaler, max_norm, _checked("start_step", whole(1), start_step), checked
+    )
 
-    watcher = Watcher()
-    with ExitStack() as undo:
-        if checked.active:
-            groups = [name for name, _ in model.named_children()]
-            parameters = Parameters(model, groups, lambda: _held(optimizer))
-            recorder = Recorder(checked.for_run(0, "gradlog"), parameters, 1, Peers())
-            recorder.open("watch")
-            undo.callback(recorder.close)
-        else:
-            logger.warning(
-                NOTHING_ON.replace(", log_updates or log_hidden_states", " or log_updates")
-            )
+
+class Watcher(ContextDecorator):
+    """What `watch` returns. Its `log_*` methods add what only the loop knows."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        scaler: Any,
+        max_norm: float,
+        first_step: int,
+        options: Options,
+    ) -> None:
+        self._optimizer = optimizer
+        self._next_step = self._first_step = first_step
+        self._losses: list[float] = []
+        self._undo, self._pid = ExitStack(), os.getpid()
+        self._is_active, self._is_in_block = options.active, False
+        if not options.active:
+            logger.warning(NOTHING_ON)
             # Only the clipping is still owed: an unopened recorder writes nothing.
-            plain = parse_options({"gradlog_on_nonfinite": "continue"})
-            recorder = Recorder(plain, Parameters(model, [], lambda: _held(optimizer)), 1, Peers())
-        if checked.active or max_grad_norm > 0:
-            seam = _Seam(recorder, watcher, optimizer, scaler, max_grad_norm)
-            undo.enter_context(seam.attached())
-        yield watcher
-
-
-class Watcher:
-    def __init__(self) -> None:
-        self._losses: list[float] | None = None
+            options = parse_options({"gradlog_on_nonfinite": "continue"})
+        options = options.for_run(0, "gradlog")
+        self._folder = Path(options.gradlog_dir).resolve()
+        self._parameters = parameters = Parameters(model, partial(groups, model), optimizer, False)
+        source = _source(model, optimizer, max_norm)
+        self._recorder = Recorder(options, parameters, source, first_step, Ranks())
+        self._close_predecessors()
+        self._states = LoopStates(parameters, options) if options.log_hidden_states else None
+        self._untrained, self._own_clipping = Untrained(parameters, first_step), OwnClipping()
+        self._sharing = Sharing(options.gradlog_dir) if self._is_active else None
+        if self._sharing and self._sharing.is_first_rank:
+            self._recorder.open(continues=lambda root: True)
+        if self._is_active or max_norm > 0:
+            stepping = Stepping(
+                self._step, optimizer, scaler, max_norm, options.gradlog_on_nonfinite
+            )
+            self._undo.enter_context(stepping.attached())
+            _watchers.append(self)
+            atexit.register(self.close)
+            self._arm()
 
     def log_loss(self, loss: Tensor | float) -> None:
         """Call before the step. With accumulation, its `loss` is the mean of these calls."""
-        if self._losses is not None:
-            self._losses.append(float(loss.detach() if isinstance(loss, Tensor) else loss))
+        if self in _watchers:
+            self._losses.append(_checked("log_loss", _scalar, loss))
 
-
-class _Abandoned(Exception):
-    """Leaves an optimizer in the middle of a step that is to be skipped."""
-
-
-class _Seam:
-    def __init__(
+    def log_batch(
         self,
-        recorder: Recorder,
-        watcher: Watcher,
-        optimizer: Optimizer,
-        scaler: Any,
-        max_grad_norm: float,
+        tokens: Sequence[Sequence[str]] | None = None,
+        lengths: Sequence[int] | Tensor | None = None,
     ) -> None:
-        self._recorder = recorder
-        self._optimizer = optimizer
-        self._scaler: Any = scaler if scaler is not None and scaler.is_enabled() else None
-        self._max_grad_norm = max_grad_norm
-        self._plain_step: Callable[..., Any] = optimizer.step
-        self._steps = 0
-        self._losses: list[float] = []
-        watcher._losses = self._losses
+        """Call before a forward pass, to name the tokens of its rows and leave out their padding.
+
+        Args:
+            tokens: A list of strings for each row. Without `lengths`, it must hold no padding.
+            lengths: The number of real tokens at the start of each row.
+        """
+        if tokens is None and lengths is None:
+            raise UsageError("log_batch() needs tokens or lengths")
+        if self._states and self._is_armed:
+            self._states.tell(_checked("log_batch", _told, tokens, lengths))
+
+    def log_validation(self, **metrics: Tensor | float) -> None:
+        """Records scores such as `accuracy=0.91`, for the last finished step."""
+        values = {name: _checked(name, _scalar, value) for name, value in metrics.items()}
+        self._recorder.validated(self._next_step - 1, values)
+
+    def close(self) -> None:
+        """Ends the record, and leaves the model and the optimizer as they were."""
+        if self in _watchers and os.getpid() == self._pid:
+            if self._next_step > self._first_step:
+                self._judge_untrained()
+            _watchers.remove(self)
+            atexit.unregister(self.close)
+            self._undo.close()
+            self._arm()
+            self._recorder.close()
+
+    def __enter__(self) -> "Watcher":
+        self._is_in_block = True
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        state = f"before step {self._next_step:,}" if self in _watchers else "closed"
+        return f"<Watcher of {str(self._folder)!r}, {state}>"
 
     @contextmanager
-    def attached(self) -> Iterator[None]:
-        with ExitStack() as undo:
-            undo.enter_context(self._stepping(self._step))
-            if self._scaler is not None:
-                step = functools.partial(self._scaled_step, self._scaler.step)
-                undo.enter_context(shadow(self._scaler, step=step))
-            yield
-
-    def _stepping(self, replacement: Callable[..., Any]) -> Any:
-        # A bound method that keeps the old one's marks, since schedulers look for both.
-        @functools.wraps(self._plain_step)
-        def step(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            return replacement(*args, **kwargs)
-
-        return shadow(self._optimizer, step=MethodType(step, self._optimizer))
-
-    def _step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
-        if closure is not None:
-            return self._closure_step(closure, kwargs)
-        result = self._plain_step(**kwargs) if self._begin() else None
-        self._end()
-        return result
-
-    def _scaled_step(self, plain: Callable[..., Any], optimizer: Any, *args: Any, **kw: Any) -> Any:
-        """The scaler's step is the seam, since on an overflow it never calls the optimizer."""
-        if optimizer is not self._optimizer:
-            return plain(optimizer, *args, **kw)
-        try:
-            self._scaler.unscale_(optimizer)
-        except RuntimeError as error:
-            if "already been called" not in str(error):
-                raise
-        proceed = self._begin(self._scaler.get_scale())
-        with self._stepping(self._plain_step if proceed else lambda *args, **kwargs: None):
-            result = plain(optimizer, *args, **kw)
-        self._end()
-        return result
-
-    def _closure_step(self, closure: Callable[[], Any], kwargs: dict[str, Any]) -> Any:
-        with torch.enable_grad():
-            loss = closure()
-        if not self._losses and isinstance(loss, Tensor) and loss.numel() == 1:
-            self._losses.append(float(loss.detach()))
-        if self._begin():
-            pending = [loss]
-
-            def evaluate() -> Any:
-                if pending:  # The first evaluation is done, read and edited.
-                    return pending.pop()
-                again = closure()
-                if not self._recorder.revisit():
-                    raise _Abandoned
-                self._clip()
-                return again
-
-            with self._undone_if_not_finite():
-                loss = self._plain_step(evaluate, **kwargs)
-        self._end()
-        return loss
-
-    @contextmanager
-    def _undone_if_not_finite(self) -> Iterator[None]:
-        """L-BFGS has moved the weights and its state by the time an evaluation goes bad."""
-        optimizer, policy = self._optimizer, self._recorder.options.gradlog_on_nonfinite
-        weights = (
-            [] if policy == "continue" else [(p, p.detach().clone()) for p in _held(optimizer)]
-        )
-        state = {p: copy.deepcopy(own) for p, own in optimizer.state.items() if policy == "skip"}
-        try:
-            yield
-        except (_Abandoned, NonFiniteGradient) as error:
-            for param, before in weights:
-                param.detach().copy_(before)
-            if policy == "skip":
-                optimizer.state.clear()
-                optimizer.state.update(state)
-            if isinstance(error, NonFiniteGradient):
-                raise
-
-    def _begin(self, loss_scale: float | None = None) -> bool:
-        self._steps += 1
-        row = StepRow(self._steps, max(1, len(self._losses)), loss_scale=loss_scale or 1.0)
+    def _step(self, loss_scale: float | None, closure_loss: Any) -> Iterator[Step]:
+        losses, self._losses = self._losses, []
+        if not losses and isinstance(closure_loss, Tensor) and closure_loss.numel() == 1:
+            losses = [_scalar(closure_loss)]
+        row = StepRow(self._next_step, max(1, len(losses)), loss_scale=loss_scale or 1.0)
         row.site = "batch" if row.micro_batches == 1 else "accumulated"
-        if self._losses:
-            row.loss = sum(self._losses) / len(self._losses)
+        row.loss = sum(losses) / len(losses) if losses else math.nan
         row.learning_rate = float(self._optimizer.param_groups[0].get("lr") or 0.0)
-        proceed = self._recorder.begin(row, scaled=loss_scale is not None)
-        if proceed:
-            self._clip()
-            self._recorder.consume()
-        return proceed
+        passes = Passes(loss_scale is not None, not all(map(math.isfinite, losses)))
+        if self._states and self._is_armed:
+            passes.sentences = partial(self._states.sentences, row.loss_scale)
+        self._settle_ranks()
+        self._next_step += 1
+        try:
+            with self._recorder.step(row, passes) as step:
+                if self._states:  # A closure's further evaluations give no states.
+                    self._states.disarm()
+                yield step
+            if self._is_active and self._recorder.record.speaks:
+                self._own_clipping.after_step(row, step.norms)
+            if row.step == self._first_step + STILL_STEPS:
+                self._judge_untrained()
+        finally:
+            self._losses.clear()
+            self._arm()
 
-    def _clip(self) -> None:
-        if self._max_grad_norm > 0:
-            self._recorder.clip(_held(self._optimizer), self._max_grad_norm)
+    def _arm(self) -> None:
+        """A rank that may yet turn out to write must be ready to."""
+        recorder, step = self._recorder, self._next_step
+        is_due = (
+            recorder.schedule.due(step).states if self._sharing else recorder.wants_states(step)
+        )
+        self._is_armed = is_due and self in _watchers
+        if self._states:
+            self._states.disarm()
+            if self._is_armed:
+                self._states.arm()
 
-    def _end(self) -> None:
-        self._losses.clear()
-        self._recorder.end()
+    def _settle_ranks(self) -> None:
+        if sharing := self._sharing:
+            self._sharing, (ranks, writes) = None, sharing.settle()
+            self._recorder.join(ranks, writes)
+            if writes and not sharing.is_first_rank:
+                self._recorder.open(continues=lambda root: True)
+
+    def _judge_untrained(self) -> None:
+        elsewhere = {id(p) for other in _watchers for p in other._parameters.held()}
+        if self._is_active:
+            self._recorder.record.report(self._untrained.findings(elsewhere))
+
+    def _close_predecessors(self) -> None:
+        """As when a loop calls `watch` for each epoch, or a notebook's cell is run again."""
+        for other in [other for other in _watchers if not other._is_in_block]:
+            has_run = other._next_step > other._first_step
+            if other._optimizer is self._optimizer or (has_run and other._folder == self._folder):
+                other.close()
 
 
-def _held(optimizer: Optimizer) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
+def _source(model: nn.Module, optimizer: Optimizer, max_norm: float) -> Source:
+    first = optimizer.param_groups[0]
+    settings = {key: v for key, v in first.items() if isinstance(v, int | float | tuple)}
+    config = {"model": type(unwrapped(model)[1]).__name__, "optimizer": type(optimizer).__name__}
+    config |= settings | {"max_grad_norm": max_norm, "seed": torch.initial_seed()}
+    return Source("watch", "PyTorch", {"torch": str(torch.__version__)}, config)
+
+
+def _checked(name: str, convert: Callable[..., Any], *values: Any) -> Any:
+    try:
+        return convert(*values)
+    except ValueError as error:
+        raise UsageError(f"{name}: {error}") from None
+
+
+def _scalar(value: Any) -> float:
+    try:
+        return float(value.detach() if isinstance(value, Tensor) else value)
+    except (TypeError, ValueError, RuntimeError):
+        raise ValueError("must be one number") from None
+
+
+def _told(tokens: Any, lengths: Any) -> Told:
+    try:
+        if tokens is not None and any(isinstance(row, str) for row in tokens):
+            raise TypeError
+        rows = None if tokens is None else [list(map(str, _as_list(row))) for row in tokens]
+        sizes = list(map(len, rows or ())) if lengths is None else list(map(int, _as_list(lengths)))
+    except (TypeError, ValueError):
+        raise ValueError("tokens takes a list of strings per row, and lengths a number") from None
+    if not sizes or min(sizes) < 0:
+        raise ValueError("there must be a row, and no length under 0")
+    if rows and (
+        len(rows) != len(sizes) or any(len(r) < n for r, n in zip(rows, sizes, strict=True))
+    ):
+        raise ValueError("tokens and lengths do not fit each other")
+    return Told(sizes, rows and [row[:size] for row, size in zip(rows, sizes, strict=True)])
+
+
+def _as_list(values: Any) -> Any:
+    return values.tolist() if isinstance(values, Tensor) else values

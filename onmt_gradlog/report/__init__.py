@@ -1,1 +1,1 @@
-"""A run at a glance: as text for the terminal, and as one HTML page."""
+"""Runs at a glance: plotly figures, one HTML page that holds them, and text for the terminal."""

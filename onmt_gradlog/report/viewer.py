@@ -1,84 +1,145 @@
-"""The report's share of the sentences: as many as fit a fixed budget."""
+"""The page's share of the sentences: as many as fit a fixed budget, fixed sentences first."""
 
 import base64
-from collections import defaultdict
-from collections.abc import Iterable
-from itertools import islice
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from ..errors import RunError
-from ..records.rows import SATURATED_HIGH, SATURATED_LOW, SIGMOID_GATES, STATE_KINDS, Sentence
+from ..errors import RunError, UsageError
+from ..records.states import Sentence
+from ..records.statistics import STATE_KINDS
 from ..store.folder import warn_damaged
-from ..store.reader import Run
-from .curves import numbers, spread
+from ..util.messages import listed
+from . import state_maps, style
+from .comparison import Member
 
-VIEWER_STEPS = 6
-VIEWER_UNITS = 128
-VIEWER_BYTES = 8_000_000
-READ_SENTENCES = 64
-
-
-def state_views(run: Run) -> dict[str, Any]:
-    """`sentences` for the viewer, and each gate's `saturation` per unit."""
-    steps = spread(run.state_steps, VIEWER_STEPS)
-    ranked, saturation = [], []
-    for step in steps:
-        for source in STATE_KINDS:
-            try:
-                sentences = list(islice(run.sentences(step, source), READ_SENTENCES))
-            except RunError as error:
-                warn_damaged(str(error))
-                continue
-            if source == "batch" and (gates := _saturation(sentences)):
-                saturation.append({"step": step, "gates": gates})
-            room = VIEWER_BYTES
-            for index, sentence in enumerate(sentences):
-                if _size(sentence) <= room:  # No more than could ever be shown is kept.
-                    room -= _size(sentence)
-                    view = {"step": step, "source": source, "index": index, **_view(sentence)}
-                    ranked.append((index, -step, _size(sentence), view))
-
-    # Every step gets its first sentence before any gets a second, the latest step first.
-    chosen, room = [], VIEWER_BYTES
-    for _, _, size, view in sorted(ranked, key=lambda entry: entry[:2]):
-        if size <= room:
-            room -= size
-            chosen.append(view)
-    chosen.sort(key=lambda view: (view["step"], view["source"], view["index"]))
-    return {"sentences": chosen, "saturation": saturation}
+STEPS = 6
+BYTES = 8_000_000
+UNITS = (128, 64, 32, 16)  # The most of these at which the first fixed sentences fit.
+FIRST_FIXED = 4
+MAX_LINES = 200
 
 
-def _shown(name: str, state: Any) -> np.ndarray:
-    return state.numpy() if name == "attention" else state.numpy()[:, :VIEWER_UNITS]
+class Place(NamedTuple):
+    step: int
+    source: str
+    index: int  # type: ignore[assignment]
 
 
-def _size(sentence: Sentence) -> int:
-    tokens = sum(2 * len(ascii(token)) for token in sentence.src + sentence.tgt)
-    return tokens + sum(100 + _shown(n, s).size * 16 // 3 for n, s in sentence.states.items())
-
-
-def _view(sentence: Sentence) -> dict[str, Any]:
-    states = {}
-    for name, state in sentence.states.items():
-        shown = _shown(name, state)
-        data = base64.b64encode(shown.astype("<f4").tobytes()).decode()
-        states[name] = {"shape": shown.shape, "units": state.shape[1], "data": data}
-    return {"line": sentence.line, "src": sentence.src, "tgt": sentence.tgt, "states": states}
-
-
-def _saturation(sentences: Iterable[Sentence]) -> dict[str, Any]:
-    rows = defaultdict(list)
-    for sentence in sentences:
-        for name, state in sentence.states.items():
-            if name.endswith(SIGMOID_GATES) and len(state):
-                rows[name].append(state.numpy())
-    gates = {name: np.concatenate(parts) for name, parts in rows.items()}
-    return {
-        name: {
-            "low": numbers((gate < SATURATED_LOW).mean(axis=0).round(4)),
-            "high": numbers((gate > SATURATED_HIGH).mean(axis=0).round(4)),
+class Viewer:
+    def __init__(
+        self, member: Member, steps: Sequence[int] | None, lines: Sequence[range] | None
+    ) -> None:
+        run, self._recorded = member.run, member.run.state_steps
+        if missing := [str(step) for step in steps or () if step not in self._recorded]:
+            having = listed(map(str, self._recorded), 12) or "none"
+            raise UsageError(f"-steps: {listed(missing)} has no states; this run has {having}")
+        self._steps = sorted(set(steps)) if steps else style.spread(self._recorded, STEPS)
+        self._sentences = {
+            (s, source): run.sentences(s, source) for s in self._steps for source in STATE_KINDS
         }
-        for name, gate in gates.items()
+        longest = max(map(len, self._sentences.values()), default=0)
+        wanted = sorted({n - 1 for own in lines or [range(1, longest + 1)] for n in own[:longest]})
+        self._indices = [index for index in wanted if index < longest][:MAX_LINES]
+        if lines and not self._indices:
+            raise UsageError(f"-lines: a step of this run has at most {longest:,} sentences")
+        self._is_trace = member.is_trace
+        # Those that are the same at every step, and so show a change.
+        self._fixed = "batch" if member.is_trace else "probe"
+
+    def data(self) -> dict[str, Any] | None:
+        first = [
+            s
+            for place in self._at_the_ends(self._indices[:FIRST_FIXED])
+            if (s := self._read(place))
+        ]
+        units = next(
+            (n for n in UNITS if sum(_size(s, n) for s in first) <= 0.7 * BYTES), UNITS[-1]
+        )
+        views, room, full = {}, BYTES, set()
+        for bundle in self._by_priority():
+            places = [place for place in bundle if place not in views and place[:2] not in full]
+            found = {place: sentence for place in places if (sentence := self._read(place))}
+            size = sum(_size(sentence, units) for sentence in found.values())
+            if size > room and views:
+                full |= {place[:2] for place in places}
+            else:
+                room -= size
+                views |= {place: _view(place, one, units) for place, one in found.items()}
+        if not views:
+            return None
+        shown = sorted(
+            views, key=lambda place: (place.source != self._fixed, place.index, place.step)
+        )
+        return {
+            "sentences": [views[place] for place in shown],
+            "counts": {f"{s} {source}": len(own) for (s, source), own in self._sentences.items()},
+            "recordedSteps": len(self._recorded),
+            "nouns": {"probe": "probe", "batch": "line" if self._is_trace else "batch sentence"},
+            "blanks": state_maps.blanks(),
+            "heading": style.heading("")["title"],
+        }
+
+    def _at_the_ends(self, indices: Sequence[int]) -> list[Place]:
+        ends = dict.fromkeys(self._steps[-1:] + self._steps[:1])
+        return [Place(step, self._fixed, index) for index in indices for step in ends]
+
+    def _by_priority(self) -> Iterator[list[Place]]:
+        """Each bundle is shown whole or not at all."""
+        yield from (self._at_the_ends([index]) for index in self._indices)
+        for index in self._indices:
+            for source in sorted(STATE_KINDS, key=lambda source: source != self._fixed):
+                yield from ([Place(step, source, index)] for step in reversed(self._steps))
+
+    def _read(self, place: Place) -> Sentence | None:
+        sentences = self._sentences[place[:2]]
+        try:
+            return sentences[place.index] if place.index < len(sentences) else None
+        except RunError as error:
+            warn_damaged(str(error))
+            self._sentences[place[:2]] = []
+            return None
+
+
+def _size(sentence: Sentence, units: int) -> int:
+    tokens = sum(6 * len(ascii(token)) for token in sentence.src + sentence.tgt)
+    return tokens + sum(
+        150 + _shown(sentence, name, units).size * 16 // 3 for name in sentence.states
+    )
+
+
+def _shown(sentence: Sentence, name: str, units: int) -> Any:
+    state = sentence.states[name].numpy()
+    return state[:, :units] if sentence.state_keys[name].columns == "units" else state
+
+
+def _view(place: Place, sentence: Sentence, units: int) -> dict[str, Any]:
+    states, axes = {}, {}
+    for name, state in sentence.states.items():
+        key, shown = sentence.state_keys[name], _shown(sentence, name, units)
+        sides = (
+            (key.rows, len(shown), len(state), True),
+            (key.columns, shown.shape[1], state.shape[1], False),
+        )
+        for side in sides:
+            axes[side] = axes.get(side) or state_maps.axis(sentence, *side)
+        states[name] = {
+            "place": key.place,
+            "signal": key.signal,
+            "hasUnits": key.columns == "units",
+            "isHead": key.head is not None,
+            "scale": state_maps.scale_of(key, shown),
+            "axes": [list(axes).index(side) for side in sides],
+            "shape": shown.shape,
+            "data": base64.b64encode(shown.astype("<f4").tobytes()).decode(),
+        }
+    log_probs = None if sentence.log_probs is None else style.numbers(sentence.log_probs.numpy(), 5)
+    return place._asdict() | {
+        "origin": str(sentence.origin or ""),
+        "src": sentence.src,
+        "tgt": sentence.tgt,
+        "srcUnknown": sentence.src_unknown,
+        "tgtUnknown": sentence.tgt_unknown,
+        "logProbs": log_probs,
+        "states": states,
+        "axes": list(axes.values()),
     }

@@ -1,8 +1,9 @@
 """Taking a folder for one launch: the lock, moving an old run aside, and the refusals."""
 
-import errno
 import fcntl
 import os
+import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -17,18 +18,17 @@ LOCK = ".lock"
 class Claim:
     """Holds the folder until `release`, or until the process ends in any way."""
 
-    def __init__(self, path: str, key: str, new_run: bool) -> None:
+    def __init__(self, path: str, key: str, continues: Callable[[Path], bool]) -> None:
         """`key` is the option that named the folder, for messages."""
         self.root = Path(path).resolve()
         self._named = f"{key}: {path}"
         self._lock: int | None = None
         try:
             self._take()
-            if new_run and folder.is_run(self.root):
-                self._move_aside()
-                self._take()
-            if folder.is_run(self.root):
+            if folder.is_run(self.root) and continues(self.root):
                 folder.check_readable(self.root)
+            elif folder.is_run(self.root):
+                self._move_aside()
             manifest = {"format": folder.FORMAT_NAME, "version": folder.FORMAT_VERSION}
             folder.write_json(self.root / folder.MANIFEST, manifest)
         except (OSError, RunError, UsageError) as error:
@@ -49,31 +49,27 @@ class Claim:
         if self.root.is_file():
             raise UsageError(f"{self._named} is a file; name a folder")
         self.root.mkdir(parents=True, exist_ok=True)
-        strangers = set(os.listdir(self.root)) - {LOCK, folder.MANIFEST + folder.PARTIAL}
-        if strangers and not folder.is_run(self.root):
+        names = set(os.listdir(self.root))
+        if names and LOCK not in names and not folder.is_run(self.root):
             raise UsageError(
                 f"{self._named} is not empty and is not a run folder; name a new or empty one"
             )
         self._lock = os.open(self.root / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # Another launch may have moved the folder between our opening and our locking.
-            ours = os.path.samestat(os.fstat(self._lock), os.stat(self.root / LOCK))
-        except (BlockingIOError, PermissionError, FileNotFoundError):
-            ours = False
-        except OSError as error:
-            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
-                raise
-            logger.warning("%s cannot be locked here: give each launch its own", self._named)
-            ours = True
-        if not ours:
+        except (BlockingIOError, PermissionError):
             raise UsageError(
                 f"{self._named} is in use by another launch; wait for it or name another folder"
-            )
+            ) from None
+        except OSError:  # Each cluster file system has its own number for "no locks here".
+            logger.warning("%s cannot be locked here: give each launch its own", self._named)
 
     def _move_aside(self) -> None:
+        """Our own files only, and under the lock."""
         names = (self.root.with_name(f"{self.root.name}.{number}") for number in count(1))
         aside = next(name for name in names if not os.path.lexists(name))
-        self.root.rename(aside)
-        self.release()
+        for entry in folder.own_entries(self.root):
+            target = aside / entry.relative_to(self.root)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(entry, target)
         logger.warning("gradlog starts a new run, and has moved the earlier one to %s", aside)

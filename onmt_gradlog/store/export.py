@@ -1,17 +1,24 @@
-"""States for other tools. Both formats are written one sentence at a time."""
+"""A run's states and tables for other tools. States are written one sentence at a time."""
 
 import json
 import re
 import zipfile
 from collections import Counter
-from collections.abc import Sequence
-from typing import BinaryIO
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
+import pandas as pd
+import yaml
 
 from ..errors import UsageError
+from ..records.states import Sentence, StateKey
 from ..util.messages import listed
-from ..records.rows import Sentence
+from ..util.text import spreadsheet_safe
+from .folder import whole_or_absent
+from .reader import Run, flow_table
 
 
 def write_npz(sentences: Sequence[Sentence], file: BinaryIO) -> None:
@@ -29,44 +36,103 @@ def write_neurox(
     sentences: Sequence[Sentence], file: BinaryIO, side: str | None, signal: str
 ) -> None:
     """A dataset [layers, tokens, units] per sentence, with both directions side by side."""
+    keys = _unit_states(sentences[0], side, signal)
+    layers = [[key for key in keys if key.layer == n] for n in dict.fromkeys(k.layer for k in keys)]
+    if len(set(map(len, layers))) > 1:
+        raise UsageError(
+            f"the {keys[0].module}'s layers were recorded in different directions; use npz"
+        )
+    indices: dict[str, str] = {}
+    occurrences: Counter[str] = Counter()
+    with _hdf5(file) as archive:
+        for index, sentence in enumerate(sentences):
+            archive[str(index)] = np.stack(
+                [np.hstack([sentence.states[key.name].numpy() for key in own]) for own in layers]
+            )
+            label = text = " ".join(sentence.tokens(keys[0].rows))
+            occurrences[text] += 1
+            while label in indices:
+                label = f"{text} (Occurrence {occurrences[text]})"
+                occurrences[text] += label in indices
+            indices[label] = str(index)
+        archive["sentence_to_index"] = np.array([json.dumps(indices)], object)
+
+
+def write_lstmvis(sentences: Sequence[Sentence], folder: Path, side: str | None, name: str) -> None:
+    """A project folder with every state of one side, over all the sentences end to end."""
+    keys = _unit_states(sentences[0], side)
+    ids: dict[str, int] = {}
+    word_ids: list[int] = []
+    with whole_or_absent(folder / "states.hdf5") as file, _hdf5(file) as archive:
+        for key in keys:
+            units = sentences[0].states[key.name].shape[1]
+            archive.create_dataset(key.name, (0, units), "f4", maxshape=(None, units))
+        for sentence in sentences:
+            start = len(word_ids)
+            # Its dictionary is split on whitespace.
+            words = [re.sub(r"\s", "_", word) or "_" for word in sentence.tokens(keys[0].rows)]
+            word_ids += [ids.setdefault(word, len(ids) + 1) for word in words]
+            for key in keys:
+                archive[key.name].resize(len(word_ids), axis=0)
+                archive[key.name][start:] = sentence.states[key.name].numpy()
+    with whole_or_absent(folder / "train.hdf5") as file, _hdf5(file) as archive:
+        archive["word_ids"] = np.array(word_ids, np.int64)
+    with whole_or_absent(folder / "words.dict") as file:
+        file.write("".join(f"{word} {number}\n" for word, number in ids.items()).encode())
+    types = [
+        {"type": key.signal + "_reverse" * key.reverse, "layer": key.layer or 0, "path": key.name}
+        | {"transform": "none"}
+        for key in keys
+    ]
+    project = {
+        "name": name,
+        "description": f"The states of {keys[0].module}, from onmt-gradlog",
+        "files": {"states": "states.hdf5", "train": "train.hdf5", "words": "words.dict"},
+        "word_sequence": {"file": "train", "path": "word_ids", "dict_file": "words"},
+        "states": {"file": "states", "types": types},
+    }
+    with whole_or_absent(folder / "lstm.yml") as file:
+        file.write(yaml.safe_dump(project, sort_keys=False).encode())
+
+
+def write_csv(run: Run, folder: Path) -> None:
+    findings = [(f.rule, f.step, f.name, f.message) for f in run.findings()]
+    flows = [flow_table(run, side).assign(side=side) for side in ("encoder", "decoder")]
+    tables = {
+        "steps": run.steps(),
+        "scalars": pd.concat([run.scalars(), run.scalars(level="layer")]),
+        "validation": run.validation(),
+        "flow": pd.concat(flows).fillna({"direction": "forward"}),
+        "findings": pd.DataFrame(findings, columns=["rule", "step", "name", "message"]),
+    }
+    for name, table in tables.items():
+        for column in table.select_dtypes(exclude=["number", "bool"]):
+            safe = {text: spreadsheet_safe(str(text)) for text in table[column].dropna().unique()}
+            table[column] = table[column].map(safe)
+        with whole_or_absent(folder / f"{name}.csv") as file:
+            # Without the mark, Excel misreads UTF-8. Only findings hold words of a corpus.
+            table.to_csv(file, index=False, encoding="utf-8-sig" if name == "findings" else "utf-8")
+
+
+def _unit_states(sentence: Sentence, side: str | None, signal: str | None = None) -> list[StateKey]:
+    """Those with a row per token, from the bottom up and forward before reverse."""
+    every = [sentence.state_keys[name] for name in sentence.states]
+    keys = [key for key in every if key.columns == "units" and key.rows != "one"]
+    side = side or next((key.module for key in keys), "encoder")
+    keys = [key for key in keys if key.module == side and signal in (None, key.signal)]
+    if not keys:
+        raise UsageError(
+            f"this run has no {side} {f'signal {signal}' if signal else 'states'}; choose -side and "
+            f"-signal from {listed(sentence.states)}"
+        )
+    return keys
+
+
+@contextmanager
+def _hdf5(file: BinaryIO) -> Iterator[Any]:
     try:
         import h5py
     except ImportError:
-        raise UsageError("the neurox format needs h5py: pip install h5py") from None
-
-    names = list(sentences[0].states)
-    side = side or ("encoder" if any(name.startswith("encoder.") for name in names) else "decoder")
-    layers = _layers(names, side, signal)
-    indices: dict[str, str] = {}
-    occurrences: Counter[str] = Counter()
+        raise UsageError("this format needs h5py: pip install h5py") from None
     with h5py.File(file, "w") as archive:
-        for index, sentence in enumerate(sentences):
-            archive[str(index)] = np.stack(
-                [np.hstack([sentence.states[name].numpy() for name in layer]) for layer in layers]
-            )
-            key = text = " ".join(sentence.src if side == "encoder" else sentence.tgt)
-            occurrences[text] += 1
-            while key in indices:
-                key = f"{text} (Occurrence {occurrences[text]})"
-                occurrences[text] += key in indices
-            indices[key] = str(index)
-        archive.create_dataset(
-            "sentence_to_index", data=[json.dumps(indices)], dtype=h5py.string_dtype()
-        )
-
-
-def _layers(names: list[str], side: str, signal: str) -> list[list[str]]:
-    """The state names of each layer from the bottom up, forward before reverse."""
-    if signal == "output" and f"{side}.output" in names:
-        return [[f"{side}.output"]]
-    layers: dict[int, list[str]] = {}
-    for name in sorted(names):
-        if match := re.fullmatch(rf"{side}\.l(\d+)(_reverse)?\.{re.escape(signal)}", name):
-            layers.setdefault(int(match[1]), []).append(name)
-    if not layers:
-        raise UsageError(
-            f"this run has no {side} signal {signal}; choose -side and -signal from {listed(names)}"
-        )
-    if len({len(layer) for layer in layers.values()}) > 1:
-        raise UsageError(f"the {side}'s layers were recorded in different directions; use npz")
-    return [layers[number] for number in sorted(layers)]
+        yield archive

@@ -2,30 +2,40 @@
 
 import io
 import json
+import math
+from collections.abc import Iterable
 from dataclasses import asdict
-from pathlib import Path
+from typing import Any
 
-from ..records.rows import Finding
-from .folder import list_launches, warn_damaged
+from ..records.rows import Finding, Share
+from .folder import content_of, warn_damaged
+from .launches import Launch
 
 FILE = "findings.jsonl"
 
 
 def encode(finding: Finding) -> bytes:
-    return json.dumps(asdict(finding)).encode() + b"\n"
+    lines = [[*origin, None if math.isnan(share) else share] for *origin, share in finding.lines]
+    return json.dumps(asdict(finding) | {"lines": lines}).encode() + b"\n"
 
 
-def read(root: Path) -> list[Finding]:
-    """Those that no later launch hides, in the order of their steps."""
+def read(launches: Iterable[Launch]) -> list[Finding]:
+    """In the order of their steps."""
     found = []
-    for launch in list_launches(root):
+    for launch in launches:
         path = launch.path / FILE
-        for number, line in enumerate(io.BytesIO(path.read_bytes() if path.exists() else b""), 1):
+        for number, line in enumerate(io.BytesIO(content_of(path)), 1):
             try:
-                finding = Finding(**json.loads(line))
-                if finding.step < launch.hidden_from:
+                finding = _decode(json.loads(line))
+                if launch.last_step is None or finding.step <= launch.last_step:
                     found.append(finding)
-            except (ValueError, TypeError):
+            except (ValueError, LookupError, TypeError, OverflowError):
                 if line.endswith(b"\n"):
                     warn_damaged(f"{path} is damaged at line {number}: passing over that line")
     return sorted(found, key=lambda finding: finding.step)
+
+
+def _decode(entry: Any) -> Finding:
+    rule, name, message = (str(entry[key]) for key in ("rule", "name", "message"))
+    lines = [Share(c, n, math.nan if s is None else float(s)) for c, n, s in entry.get("lines", ())]
+    return Finding(rule, int(entry["step"]), name, message, lines)

@@ -1,24 +1,24 @@
-"""The names inside a run folder, and which of its records each launch may show."""
+"""What makes a folder a run, which of its files are ours, and how one is written whole."""
 
 import json
-import math
 import os
 import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 from ..errors import RunError
 
 FORMAT_NAME = "onmt-gradlog"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
+REPORT = "report.html"
+TENSORBOARD = "tensorboard"
 PARTIAL = ".partial"
 
-_LAUNCH = re.compile(r"launch-(\d+)-step-(\d+)")
+LAUNCH = re.compile(r"launch-(\d+)-step-(\d+)")
 
 
 class DamageWarning(UserWarning):
@@ -29,34 +29,39 @@ def warn_damaged(message: str) -> None:
     warnings.warn(message, DamageWarning, stacklevel=3)
 
 
-@dataclass(frozen=True)
-class Launch:
-    path: Path
-    number: int
-    first_step: int
-    hidden_from: float  # Where a later launch takes over.
+def names_in(path: Path) -> list[str]:
+    try:
+        return sorted(os.listdir(path))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise RunError(f"cannot read {path}: {error.strerror}") from error
 
 
-def launch_name(number: int, first_step: int) -> str:
-    return f"launch-{number:04d}-step-{first_step}"
+def content_of(path: Path) -> bytes:
+    """Empty for a file that was never written."""
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        return b""
+    except OSError as error:
+        raise RunError(f"cannot read {path}: {error.strerror}") from error
 
 
-def list_launches(root: Path) -> list[Launch]:
-    """Oldest first."""
-    found = [
-        (int(match[1]), int(match[2]), path)
-        for path in root.iterdir()
-        if (match := _LAUNCH.fullmatch(path.name)) and path.is_dir()
-    ]
-    launches, hidden_from = [], math.inf
-    for number, first_step, path in sorted(found, reverse=True):
-        launches.append(Launch(path, number, first_step, hidden_from))
-        hidden_from = min(hidden_from, first_step)
-    return launches[::-1]
+def own_entries(root: Path) -> list[Path]:
+    """A user may keep checkpoints, or other tools' events, in the same folder."""
+    names = [n for n in names_in(root) if LAUNCH.fullmatch(n) or n in (MANIFEST, REPORT)]
+    events = (root / TENSORBOARD).glob("events.out.tfevents.*.[0-9][0-9][0-9][0-9].*")
+    return [*events, *(root / name for name in names)]
+
+
+def own_size(root: Path) -> int:
+    files = (path for entry in own_entries(root) for path in (entry, *entry.rglob("*")))
+    return sum(path.stat().st_size for path in files if path.is_file())
 
 
 def is_run(root: Path) -> bool:
-    return _format_version(root) is not None or bool(list_launches(root))
+    return _format_version(root) is not None or any(map(LAUNCH.fullmatch, names_in(root)))
 
 
 def check_readable(root: Path) -> None:
@@ -100,8 +105,9 @@ def whole_or_absent(path: Path, durable: bool = False) -> Iterator[BinaryIO]:
                 file.flush()
                 os.fsync(file.fileno())
         os.replace(partial, path)
-    finally:
+    except BaseException:
         partial.unlink(missing_ok=True)
+        raise
 
 
 def write_json(path: Path, content: object) -> None:

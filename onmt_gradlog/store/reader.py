@@ -1,35 +1,50 @@
-"""Reads a run folder, finished or in progress. Tables need neither torch nor OpenNMT."""
+"""Reads a run folder, finished or in progress. Tables need neither torch nor a framework."""
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from ..errors import UsageError
+from ..errors import NotRecorded, UsageError
+from ..options import globs
+from ..records.rows import Finding
+from ..records.states import Origin, Sentence
+from ..records.statistics import DEFAULT_LEVELS, KINDS, LEVELS, PARAMETER_KINDS, STATE_KINDS
+from ..util.globs import matches
 from ..util.messages import listed
-from ..records.rows import KINDS, LEVELS, STATE_KINDS, Finding, Sentence
-from . import findings
-from . import folder
-from . import lazy
-from . import tables
-from . import tensor_files
+from . import findings, folder, launches, layer_norms, origins, sentences, tables, tensor_files
+from .launches import Launch
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _FILE = re.compile(r"(\d+)\.(.+)\.safetensors")
+_ROW = ["step", "level", "name"]
 
 
 def open_run(path: str | os.PathLike[str]) -> Run:
-    """Open the folder that training, `watch` or `onmt-gradlog trace` wrote."""
+    """Open the folder that training, `watch` or `onmt-gradlog trace` wrote.
+
+    Args:
+        path: The run folder. The run may still be in progress.
+
+    Returns:
+        A `Run`, whose methods give its tables, tensors, sentences and findings.
+
+    Example:
+        >>> run = onmt_gradlog.open_run("model_gradlog")
+        >>> run.scalars("grad", stat="norm", level="layer")
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(
+            f"open_run() takes the path of one run folder, not a {type(path).__name__}"
+        )
     return Run(Path(path).expanduser())
 
 
@@ -41,33 +56,54 @@ class Run:
         self.path = path
 
     def __repr__(self) -> str:
-        return f"Run({str(self.path)!r})"
+        shown = self._launches()
+        steps = f"steps {shown[0].first_step:,} to {shown[-1].last_step:,}" if shown else "no steps"
+        return f"<Run {str(self.path)!r}, {steps}>"
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """The latest launch's `framework`, `versions`, `options`, `config` and `parameters`."""
+        candidates = self._launches() or launches.every_launch(self.path)
+        about = next(filter(None, (launch.about() for launch in reversed(candidates))), {})
+        framework = "PyTorch" if about.get("command") == "watch" else "OpenNMT-py"
+        return {"framework": framework, "versions": {}, "options": {}, "config": {}} | about
 
     def steps(self) -> pd.DataFrame:
         """A row for every optimizer step."""
-        return self._table("steps", tables.STEPS).astype({"skipped": bool})
+        return read_table(self._launches(), "steps").astype({"skipped": bool})
+
+    def validation(self) -> pd.DataFrame:
+        """Columns step, metric and value."""
+        return read_table(self._launches(), "validation")
 
     def scalars(
         self,
         kind: str | None = None,
-        name: str | None = None,
+        name: str | Sequence[str] | None = None,
         stat: str | None = None,
         level: str | None = None,
     ) -> pd.DataFrame:
-        """Columns step, kind, level, name, stat and value. `name` may be a glob."""
+        """Columns step, kind, level, name, stat and value.
+
+        `name` is one or more globs. Whole layers come only with `level="layer"`.
+        """
         _check_choice("kind", kind, KINDS)
         _check_choice("level", level, LEVELS)
-        _check_choice("stat", stat, dict.fromkeys(s for own in tables.STATS.values() for s in own))
+        shown = self._launches()
+        known = {each: _statistics(shown, each) for each in KINDS}
+        _check_choice("stat", stat, dict.fromkeys(s for own in known.values() for s in own))
         frames = []
         for each in KINDS if kind is None else [kind]:
-            stats = [own for own in tables.STATS[each] if stat in (None, own)]
-            columns, wanted = tables.scalar_columns(each), ["step", "level", "name", *stats]
-            wide = self._table(each, columns, wanted) if stats else tables.empty(columns)
-            if level is not None:
-                wide = wide[wide["level"] == level]
+            stats = [own for own in known[each] if stat in (None, own)]
+            if level == "layer" and each in PARAMETER_KINDS and stats:
+                wide = _concat([_layers(launch, each) for launch in shown], each).reindex(
+                    columns=[*_ROW, *stats]
+                )
+            else:
+                wide = read_table(shown if stats else [], each, [*_ROW, *stats])
+            wide = wide[wide["level"].isin([level] if level else DEFAULT_LEVELS)]
             if name is not None:
-                matching = [n for n in wide["name"].unique() if n == name or fnmatchcase(n, name)]
-                wide = wide[wide["name"].isin(matching)]
+                wide = wide[wide["name"].isin(_matching(wide["name"].unique(), name))]
             frames.append(_long(wide, each, stats))
         filled = [frame for frame in frames if len(frame)] or frames[:1]
         return pd.concat(filled).sort_values("step", kind="stable", ignore_index=True)
@@ -77,11 +113,11 @@ class Run:
         files = self._files("histograms")
         if kind not in files.get(step, {}):
             having = [str(other) for other in files if kind in files[other]]
-            raise KeyError(f"no {kind} histograms at step {step}; see steps {listed(having)}")
+            raise NotRecorded(f"no {kind} histograms at step {step}; see steps {listed(having)}")
         with tensor_files.opened(files[step][kind], "np") as (file, _):
-            if f"{name}/edges" not in list(file.keys()):
-                raise KeyError(f"no {kind} histogram of {name} at step {step}")
-            return file.get_tensor(f"{name}/edges"), file.get_tensor(f"{name}/counts")
+            if f"{name}/edges" in list(file.keys()):
+                return file.get_tensor(f"{name}/edges"), file.get_tensor(f"{name}/counts")
+        raise NotRecorded(f"no {kind} histogram of {name} at step {step}")
 
     @property
     def tensor_steps(self) -> list[int]:
@@ -89,7 +125,7 @@ class Run:
 
     def tensors(self, step: int) -> Mapping[str, Tensor]:
         """A lazy mapping from "<kind>/<parameter>" to the whole tensor."""
-        return lazy.Tensors(self._files_at("tensors", step))
+        return tensor_files.Tensors(self._files_at("tensors", step))
 
     @property
     def state_steps(self) -> list[int]:
@@ -99,81 +135,99 @@ class Run:
         """A lazy sequence: the sampled or traced sentences, or with "probe" the probes."""
         _check_choice("source", source, STATE_KINDS)
         parts = [
-            lazy.Part(int(match[1]), int(match[2]), path)
+            sentences.Part(int(match[1]), int(match[2]), path)
             for label, path in self._files_at("sentences", step).items()
             if (match := re.fullmatch(rf"{source}\.(\d+)-(\d+)", label))
         ]
-        return lazy.Sentences(parts)
+        return sentences.Sentences(parts)
 
-    def flow(self, step: int) -> pd.DataFrame:
-        """Columns layer, signal, lag, norm and sentences; empty if the step has no flow."""
-        table = flow_table(self)
+    def batch(self, step: int) -> pd.DataFrame:
+        """Columns corpus and line, for every sentence of a step on the writing rank."""
+        for launch in self._launches():
+            if launch.reaches(step) and (found := origins.read(launch.path / "batches.tsv", step)):
+                return pd.DataFrame(found, columns=Origin._fields)
+        raise NotRecorded(f"{self.path} does not say which lines step {step} trained on")
+
+    def flow(self, step: int, side: str = "decoder") -> pd.DataFrame:
+        """Columns layer, signal, lag, norm and sentences, and for the encoder direction too.
+
+        It is empty if the step has no flow.
+        """
+        table = flow_table(self, side)
         return table[table["step"] == step].drop(columns="step").reset_index(drop=True)
 
     def findings(self) -> list[Finding]:
-        return findings.read(self.path)
+        """In the order of their steps."""
+        return findings.read(self._launches() or launches.every_launch(self.path)[-1:])
 
-    def _table(
-        self, name: str, columns: tables.Columns, wanted: Sequence[str] | None = None
-    ) -> pd.DataFrame:
-        frames = []
-        for launch in folder.list_launches(self.path):
-            rows = tables.read(launch.path / f"{name}.tsv", columns, wanted)
-            # Asked after the rows were read, when training can only have moved on.
-            unfinished = _unfinished_step(launch)
-            rows = rows[(rows["step"] < launch.hidden_from) & (rows["step"] != unfinished)]
-            if len(rows):
-                frames.append(rows)
-        return pd.concat(frames or [tables.empty(columns, wanted)], ignore_index=True)
+    def _launches(self) -> list[Launch]:
+        return launches.history(launches.every_launch(self.path))
 
     def _files(self, subfolder: str) -> dict[int, dict[str, Path]]:
         """For each step in order, its files by the part of their name after the step."""
         found: dict[int, dict[str, Path]] = {}
-        for launch in folder.list_launches(self.path):
-            paths = sorted((launch.path / subfolder).glob("*.safetensors"))
-            unfinished = _unfinished_step(launch)
-            for path in paths:
-                match = _FILE.fullmatch(path.name)
-                if match and unfinished != int(match[1]) < launch.hidden_from:
-                    found.setdefault(int(match[1]), {})[match[2]] = path
+        for launch in self._launches():
+            for name in folder.names_in(launch.path / subfolder):
+                if (match := _FILE.fullmatch(name)) and launch.reaches(int(match[1])):
+                    found.setdefault(int(match[1]), {})[match[2]] = launch.path / subfolder / name
         return dict(sorted(found.items()))
 
     def _files_at(self, subfolder: str, step: int) -> dict[str, Path]:
         files = self._files(subfolder)
         if step not in files:
             having = f"see steps {listed(map(str, files))}" if files else "this run has none"
-            raise KeyError(f"no {subfolder} at step {step}; {having}")
+            raise NotRecorded(f"no {subfolder} at step {step}; {having}")
         return files[step]
 
 
-def flow_table(run: Run) -> pd.DataFrame:
+def flow_table(run: Run, side: str) -> pd.DataFrame:
     """The gradient flow of every step."""
-    return run._table("flow", tables.FLOW)
+    _check_choice("side", side, tables.FLOW_TABLES)
+    return read_table(run._launches(), tables.FLOW_TABLES[side])
 
 
-def describe(run: Run) -> dict[str, Any]:
-    """What the latest launch said of itself: its command, options and parameters."""
-    for launch in reversed(folder.list_launches(run.path)):
-        path = launch.path / "launch.json"
-        try:
-            return dict(json.loads(path.read_bytes()))
-        except FileNotFoundError:
-            continue
-        except (OSError, ValueError, TypeError):
-            folder.warn_damaged(f"{path} is damaged")
-    return {}
+def read_table(
+    shown: Sequence[Launch], table: str, wanted: Sequence[str] | None = None
+) -> pd.DataFrame:
+    frames = []
+    for launch in shown:
+        rows = tables.read(launch.path / f"{table}.tsv", wanted)
+        frames.append(rows[rows["step"] <= launch.last_step])
+    return _concat(frames, table, wanted)
 
 
-def _unfinished_step(launch: folder.Launch) -> int:
-    """The step after the last row: it is being written, or the launch died in it."""
-    last = tables.last_step(launch.path / "steps.tsv")
-    return launch.first_step if last is None else last + 1
+def _concat(
+    frames: Sequence[pd.DataFrame], table: str, wanted: Sequence[str] | None = None
+) -> pd.DataFrame:
+    filled = [frame for frame in frames if len(frame)]
+    return pd.concat(filled or [tables.empty(table, wanted)], ignore_index=True)
+
+
+def _statistics(shown: Sequence[Launch], kind: str) -> list[str]:
+    headers = [tables.SCHEMA[kind], *(tables.columns_of(x.path / f"{kind}.tsv") for x in shown)]
+    return list({name: None for header in headers for name in header if name not in _ROW})
+
+
+def _layers(launch: Launch, kind: str) -> pd.DataFrame:
+    table = read_table([launch], kind)
+    if table.empty or (table["level"] == "layer").any():
+        return table
+    weights = read_table([launch], "weight") if kind == "update" else None
+    return layer_norms.derive(table, launch.about(), weights)
+
+
+def _matching(names: Sequence[str], wanted: str | Sequence[str]) -> list[str]:
+    try:
+        patterns = [wanted] if isinstance(wanted, str) else globs(wanted)
+    except ValueError as error:
+        raise UsageError(f"name: {error}") from None
+    return [name for name in names if name in patterns or matches(name, patterns)]
 
 
 def _long(wide: pd.DataFrame, kind: str, stats: list[str]) -> pd.DataFrame:
-    values = wide[stats].to_numpy(dtype=float)
+    values = wide[stats].apply(pd.to_numeric, errors="coerce").to_numpy(dtype=float)
     rows, columns = np.nonzero(~np.isnan(values))
-    long = wide[["step", "level", "name"]].iloc[rows].reset_index(drop=True)
+    long = wide[_ROW].iloc[rows].reset_index(drop=True)
     long.insert(1, "kind", kind)
     long["stat"] = pd.Series(stats, dtype=str).array.take(columns)
     long["value"] = values[rows, columns]
@@ -181,5 +235,5 @@ def _long(wide: pd.DataFrame, kind: str, stats: list[str]) -> pd.DataFrame:
 
 
 def _check_choice(what: str, value: str | None, choices: Collection[str]) -> None:
-    if value is not None and value not in choices:
+    if value is not None and value not in list(choices):
         raise UsageError(f"{what} must be one of {', '.join(choices)}, not {value!r}")

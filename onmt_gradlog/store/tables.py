@@ -1,57 +1,45 @@
-"""The append-only tables: tab-separated UTF-8 with a header. An empty cell has no value."""
+"""The append-only tables: tab-separated UTF-8. An empty cell has no value.
+
+A file's own header names its columns, so a table can gain one without a new reader.
+"""
 
 from __future__ import annotations
 
 import csv
+import functools
 import io
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_type_hints
 
-from .folder import warn_damaged
+import numpy as np
+
+from ..errors import RunError
+from ..records.rows import EncoderFlowRow, FlowRow, StepRow
+from ..records.statistics import COLUMNS, Measurement
+from .folder import content_of, warn_damaged
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 Columns = Mapping[str, type]
 
-STEPS: Columns = {
-    "step": int,
-    "micro_batches": int,
-    "site": str,
-    "loss": float,
-    "tokens": int,
-    "normalization": float,
-    "learning_rate": float,
-    "grad_norm": float,
-    "clip_factor": float,
-    "loss_scale": float,
-    "skipped": int,
+FLOW_TABLES = {"decoder": "flow", "encoder": "encoder_flow"}
+# The columns that this release writes, by table.
+SCHEMA: dict[str, Columns] = {
+    "steps": get_type_hints(StepRow) | {"skipped": int},
+    "validation": {"step": int, "metric": str, "value": float},
+    "batches": {"step": int, "origins": str},
+    "checkpoints": {"step": int, "fingerprint": str},
+    FLOW_TABLES["decoder"]: {"step": int, **get_type_hints(FlowRow)},
+    FLOW_TABLES["encoder"]: {"step": int, **get_type_hints(EncoderFlowRow)},
+    **{
+        kind: {"step": int, "level": str, "name": str, **dict.fromkeys(stats, float)}
+        for kind, stats in COLUMNS.items()
+    },
 }
-FLOW: Columns = {
-    "step": int,
-    "layer": int,
-    "signal": str,
-    "lag": int,
-    "norm": float,
-    "sentences": int,
-}
-
-_COMMON = ("mean", "std", "min", "max", "zero_fraction", "nonfinite")
-_STATE = ("rms", *_COMMON, "saturated_low", "saturated_high", "entropy")
-STATS = {
-    "grad": ("norm", *_COMMON, "cosine_prev"),
-    "applied_grad": ("norm", *_COMMON),
-    "update": ("norm", *_COMMON, "ratio", "cosine_grad"),
-    "weight": ("norm", *_COMMON),
-    "state": _STATE,
-    "probe": _STATE,
-}
-
-
-def scalar_columns(kind: str) -> Columns:
-    return {"step": int, "level": str, "name": str, **dict.fromkeys(STATS[kind], float)}
+_NUMBER = "%.9g"  # Nine digits hold any float32.
 
 
 def encode(rows: Iterable[Iterable[Any]]) -> bytes:
@@ -62,25 +50,39 @@ def _cell(value: Any) -> str:
     if isinstance(value, str):
         return value if value.isprintable() else ascii(value)[1:-1]
     if isinstance(value, float):
-        return "" if math.isnan(value) else f"{value:.9g}"  # Nine digits hold any float32.
+        return "" if math.isnan(value) else _NUMBER % value
     return "" if value is None else str(int(value))
 
 
-def read(path: Path, columns: Columns, wanted: Sequence[str] | None = None) -> DataFrame:
+def encode_measurement(step: int, kind: str, measurement: Measurement) -> bytes:
+    absent = np.full(len(measurement.rows), np.nan)
+    columns = [measurement.stats.get(stat, absent) for stat in COLUMNS[kind]]
+    cells = np.array(columns).T
+    filled = ~np.isnan(cells)
+    text = _template(measurement.rows, filled.tobytes()) % tuple(cells[filled].tolist())
+    return text.replace("\0", str(step)).encode()
+
+
+@functools.lru_cache(maxsize=16)
+def _template(rows: tuple[tuple[str, str], ...], filled: bytes) -> str:
+    """The same cells are filled step after step, so one `%` can format them all."""
+    cells = np.where(np.frombuffer(filled, bool), _NUMBER, "").reshape(len(rows), -1).tolist()
+    return "".join(
+        "\t".join(["\0", level, _cell(name).replace("%", "%%"), *own]) + "\n"
+        for (level, name), own in zip(rows, cells, strict=True)
+    )
+
+
+def read(path: Path, wanted: Sequence[str] | None = None) -> DataFrame:
     """The intact rows. A last line without its newline is a write in progress, not damage."""
-    try:
-        content = path.read_bytes()
-    except FileNotFoundError:
-        content = b""
-    except OSError as error:
-        warn_damaged(f"cannot read {path}: {error.strerror}")
-        content = b""
+    content = content_of(path)
     content = content[: content.rfind(b"\n") + 1]
+    columns = _columns(path, content[: content.find(b"\n") + 1])
     header = encode([columns])
     tabs = content.count(b"\n") * (len(columns) - 1)
     if content.startswith(header) and content.count(b"\t") == tabs and b"\0" not in content:
         try:
-            return _parse(content, columns, wanted)
+            return _parse(content, path.stem, columns, wanted)
         except (ValueError, OverflowError):
             pass
 
@@ -92,47 +94,77 @@ def read(path: Path, columns: Columns, wanted: Sequence[str] | None = None) -> D
             damaged.append(number)
     if damaged:
         warn_damaged(f"{path} is damaged at line {damaged[0]}: passing over {len(damaged)} line(s)")
-    return _parse(b"".join(kept), columns, wanted)
+    try:
+        return _parse(b"".join(kept), path.stem, columns, wanted)
+    except (ValueError, OverflowError) as error:
+        raise RunError(f"{path} is damaged: {error}") from error
 
 
-def empty(columns: Columns, wanted: Sequence[str] | None = None) -> DataFrame:
-    return _parse(encode([columns]), columns, wanted)
+def empty(table: str, wanted: Sequence[str] | None = None) -> DataFrame:
+    return _parse(encode([SCHEMA[table]]), table, SCHEMA[table], wanted)
+
+
+def columns_of(path: Path) -> Columns:
+    return _columns(path, _ends(path, 0)[0])
+
+
+def last_step(path: Path) -> int | None:
+    """The last step of a steps table, from the file's end alone unless that is damaged."""
+    for size in (1024, 1 << 40):
+        header, lines = _ends(path, size)
+        columns = _columns(path, header)
+        if steps := [int(line.split(b"\t")[0]) for line in lines if _is_intact(line, columns)]:
+            return max(steps)
+    return None
+
+
+def _ends(path: Path, size: int) -> tuple[bytes, list[bytes]]:
+    """The first line, and the whole lines within the last `size` bytes."""
+    try:
+        with open(path, "rb") as file:
+            header = file.readline()
+            file.seek(max(0, file.seek(0, io.SEEK_END) - size))
+            return header, file.readlines()[1:]
+    except FileNotFoundError:
+        return b"", []
+    except OSError as error:
+        raise RunError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _columns(path: Path, header: bytes) -> Columns:
+    """The header's, or this release's if it is damaged. An unknown column has the type `object`."""
+    known = SCHEMA[path.stem]
+    names = header.decode(errors="replace").rstrip("\n").split("\t")
+    required = {name for name, kind in known.items() if kind is not float}
+    is_sound = names[0] == "step" and required <= set(names) and len(set(names)) == len(names)
+    if is_sound and all(name.isidentifier() for name in names):
+        return {name: known.get(name, object) for name in names}
+    return known
 
 
 def _is_intact(line: bytes, columns: Columns) -> bool:
     try:
-        for cell, kind in zip(
-            line.decode().rstrip("\n").split("\t"), columns.values(), strict=True
-        ):
-            if cell or kind is not float:
+        cells = line.decode().rstrip("\n").split("\t")
+        for cell, kind in zip(cells, columns.values(), strict=True):
+            if kind is int or (kind is float and cell):
                 kind(cell)
     except ValueError:
         return False
     return line.endswith(b"\n") and b"\0" not in line
 
 
-def last_step(path: Path) -> int | None:
-    """The step of the last intact row of a steps table, from the file's end alone."""
-    try:
-        with open(path, "rb") as file:
-            file.seek(max(0, file.seek(0, io.SEEK_END) - 4096))
-            lines = file.readlines()[1:]
-    except OSError:
-        return None
-    intact = (line for line in reversed(lines) if _is_intact(line, STEPS))
-    return next((int(line.split(b"\t")[0]) for line in intact), None)
+def _parse(content: bytes, table: str, columns: Columns, wanted: Sequence[str] | None) -> DataFrame:
+    import pandas  # Training reads a table only to resume, so it need not load pandas.
 
-
-def _parse(content: bytes, columns: Columns, wanted: Sequence[str] | None) -> DataFrame:
-    import pandas  # Training writes tables but never reads one, so it need not load pandas.
-
-    return pandas.read_csv(
+    wanted = list(wanted or {**SCHEMA[table], **columns})
+    frame = pandas.read_csv(
         io.BytesIO(content),
         sep="\t",
         lineterminator="\n",
         quoting=csv.QUOTE_NONE,
-        usecols=list(wanted or columns),
-        dtype=dict(columns),
+        usecols=[name for name in wanted if name in columns],
+        dtype={name: kind for name, kind in columns.items() if kind is not object},
         keep_default_na=False,
-        na_values={name: [""] for name, kind in columns.items() if kind is float},
+        na_values={name: [""] for name, kind in columns.items() if kind in (float, object)},
     )
+    return frame.reindex(columns=wanted)

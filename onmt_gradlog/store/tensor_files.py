@@ -6,10 +6,11 @@ that share storage. The format is a JSON header and raw bytes, so this one strea
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,8 +18,9 @@ from typing import TYPE_CHECKING, Any
 from numpy import ndarray
 from safetensors import SafetensorError, safe_open
 
-from ..errors import RunError
-from .folder import whole_or_absent
+from ..errors import NotRecorded, RunError
+from ..util.messages import listed, nearest
+from .folder import warn_damaged, whole_or_absent
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -28,7 +30,6 @@ _TYPE_CODES = {
     "float32": "F32",
     "float16": "F16",
     "bfloat16": "BF16",
-    "complex64": "C64",
     "int64": "I64",
     "int32": "I32",
     "int16": "I16",
@@ -38,29 +39,39 @@ _TYPE_CODES = {
 }
 
 
-def dense_size(tensors: Mapping[str, Tensor | ndarray]) -> int:
-    return sum(math.prod(tensor.shape) * tensor.itemsize for tensor in tensors.values())
+def dense_size(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
-def save(
-    path: Path, tensors: Mapping[str, Tensor | ndarray], about: Any = None, durable: bool = False
-) -> None:
-    """`about` is anything that JSON can hold; `opened` gives it back."""
-    # Wide types first, so that every tensor is aligned.
-    ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)
-    header: dict[str, Any] = {"__metadata__": {"about": json.dumps(about)}}
-    offset = 0
-    for name, tensor in ordered:
-        end = offset + dense_size({name: tensor})
-        code = _TYPE_CODES[str(tensor.dtype).removeprefix("torch.")]
-        header[name] = {"dtype": code, "shape": list(tensor.shape), "data_offsets": [offset, end]}
-        offset = end
-    encoded = json.dumps(header, separators=(",", ":")).encode()
-    encoded += b" " * (-len(encoded) % 8)
-    with whole_or_absent(path, durable) as file:
-        file.write(struct.pack("<Q", len(encoded)) + encoded)
-        for _, tensor in ordered:
-            file.write(tensor.tobytes() if isinstance(tensor, ndarray) else _bytes(tensor))
+class Content:
+    """A file that is laid out but not yet written. `about` is anything that JSON can hold."""
+
+    def __init__(self, tensors: Mapping[str, Tensor | ndarray], about: Any = None) -> None:
+        described = [(name, t, *_code_and_width(t.dtype)) for name, t in tensors.items()]
+        described.sort(key=lambda entry: -entry[3])  # Wide types first, so that all are aligned.
+        header: dict[str, Any] = {"__metadata__": {"about": json.dumps(about)}}
+        offset = 0
+        for name, tensor, code, width in described:
+            end = offset + math.prod(tensor.shape) * width
+            header[name] = {"dtype": code, "shape": tensor.shape, "data_offsets": (offset, end)}
+            offset = end
+        encoded = json.dumps(header, separators=(",", ":")).encode()
+        encoded += b" " * (-len(encoded) % 8)
+        self._header = struct.pack("<Q", len(encoded)) + encoded
+        self._tensors = [tensor for _, tensor, _, _ in described]
+        self.size = len(self._header) + offset
+
+    def save(self, path: Path, durable: bool = False) -> None:
+        with whole_or_absent(path, durable) as file:
+            file.write(self._header)
+            for tensor in self._tensors:
+                file.write(tensor.tobytes() if isinstance(tensor, ndarray) else _bytes(tensor))
+
+
+@functools.cache
+def _code_and_width(dtype: Any) -> tuple[str, int]:
+    name = str(dtype).removeprefix("torch.")
+    return ("C64", 8) if name.startswith("complex") else (_TYPE_CODES[name], dtype.itemsize)
 
 
 def _bytes(tensor: Tensor) -> memoryview | bytes:
@@ -68,16 +79,55 @@ def _bytes(tensor: Tensor) -> memoryview | bytes:
 
     if not tensor.numel():
         return b""
-    dense = tensor.detach().to_dense().contiguous()
-    flat = dense.as_strided((dense.numel(),), (1,))
+    dense = tensor.detach().to_dense()
+    if dense.is_complex():
+        dense = dense.resolve_conj().to(torch.complex64)  # The format has no other.
+    flat = dense.contiguous().as_strided((dense.numel(),), (1,))
     return flat.view(torch.uint8).numpy(force=True).data
 
 
 @contextmanager
 def opened(path: Path, framework: str = "pt") -> Iterator[tuple[Any, Any]]:
-    """The library's handle and the file's `about`. Any fault in the file is a RunError."""
+    """The library's handle and the file's `about`. Any fault in either is a RunError."""
     try:
         with safe_open(str(path), framework) as file:
             yield file, json.loads((file.metadata() or {}).get("about", "null"))
-    except (SafetensorError, OSError, json.JSONDecodeError) as error:
+    except (SafetensorError, OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise RunError(f"{path} is damaged: {error}") from error
+
+
+class Tensors(Mapping[str, "Tensor"]):
+    """Maps "<kind>/<parameter>" to a tensor. Half-precision ones come back as float32."""
+
+    def __init__(self, files: Mapping[str, Path]) -> None:
+        self._homes: dict[str, Path] = {}
+        self._damaged: dict[str, RunError] = {}
+        for kind, path in files.items():
+            try:
+                with opened(path, "np") as (file, _):
+                    self._homes |= {f"{kind}/{name}": path for name in list(file.keys())}
+            except RunError as error:
+                warn_damaged(str(error))
+                self._damaged[kind] = error
+
+    def __getitem__(self, key: str) -> Tensor:
+        kind, _, name = str(key).partition("/")
+        if kind in self._damaged:
+            raise self._damaged[kind]
+        if key not in self._homes:
+            raise NotRecorded(f"no tensor {key}; the nearest is {nearest(str(key), self)}")
+        with opened(self._homes[key]) as (file, _):
+            tensor = file.get_tensor(name)
+        return tensor.float() if tensor.element_size() == 2 else tensor.clone()
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._homes
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._homes)
+
+    def __len__(self) -> int:
+        return len(self._homes)
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} tensors: {listed(self, 2)}>"

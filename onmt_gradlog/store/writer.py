@@ -1,15 +1,14 @@
 """Writes one launch of a run.
 
-Every write is made at once, by the calling thread. So a killed process loses no finished
-step, a failure is an ordinary exception, and a slow disk has no queue to grow. A step's row
-is written last, and marks its other records as complete.
+Every write is made by the calling thread, within its step. So a killed process loses no
+finished step, a failure is an ordinary exception, and a slow disk has no queue to grow. A
+step's row is written last, and marks its other records as complete.
 """
 
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import astuple
 from io import FileIO
 from pathlib import Path
 from typing import Any
@@ -17,17 +16,13 @@ from typing import Any
 from numpy import ndarray
 from torch import Tensor
 
-from ..errors import UsageError
+from ..errors import RunError, UsageError
+from ..records.rows import Finding, StepRow
+from ..records.states import Origin, Sentence
+from ..records.statistics import Measurement
 from ..util.messages import format_bytes, logger
-from ..records.rows import Finding, FlowRow, Measurement, Sentence, StepRow
-from . import events
-from . import findings
-from . import folder
-from . import tables
-from . import tensor_files
+from . import events, findings, folder, launches, origins, sentences, tables, tensor_files
 from .claim import Claim
-
-SENTENCES_PER_FILE = 64
 
 
 class RunWriter:
@@ -38,93 +33,114 @@ class RunWriter:
         about: Mapping[str, Any],
         *,
         key: str = "gradlog_dir",
-        new_run: bool,
+        continues: Callable[[Path], bool],
         max_bytes: float = math.inf,
         tensorboard_dir: str | None = None,
     ) -> None:
-        self._claim = Claim(path, key, new_run)
+        """`continues` says whether a run that is already in the folder stays, or is moved aside."""
+        self._claim = Claim(path, key, continues)
         self.root = self._claim.root
-        self.tensorboard_dir = Path(tensorboard_dir or self.root / "tensorboard")
+        self.tensorboard_dir = Path(tensorboard_dir or self.root / folder.TENSORBOARD)
         self._max_bytes = max_bytes
         self._full = False
-        self._files: dict[Path, FileIO] = {}
+        self._files: dict[str, FileIO] = {}
         self._unsynced: list[Path] = []
+        # Held until a step is finished, so that a launch which finishes none drops no curve.
+        self._events = [events.opening(first_step)]
         try:
-            number = max((old.number for old in folder.list_launches(self.root)), default=0) + 1
-            self._size = sum(f.stat().st_size for f in self.root.rglob("*") if f.is_file())
+            existing = launches.every_launch(self.root)
+            self.earlier = launches.history(existing, before=first_step)
+            self._last_shown = max(
+                (x.last_step or 0 for x in launches.history(existing)), default=0
+            )
+            number = max((launch.number for launch in existing), default=0) + 1
+            self._size = folder.own_size(self.root)
             self.tensorboard_dir.mkdir(parents=True, exist_ok=True)
-            self._launch = self.root / folder.launch_name(number, first_step)
+            self._event_file = str(self.tensorboard_dir.absolute() / events.file_name(number))
+            self._launch = self.root / launches.name_of(number, first_step)
             self._launch.mkdir()
-            folder.write_json(self._launch / "launch.json", about)
-            self._size += (self._launch / "launch.json").stat().st_size
-            self._append_rows("steps", tables.STEPS, [])
-            self._events = self.tensorboard_dir / events.file_name(number)
-            self._append(self._events, events.opening(first_step))
-            self.earlier_findings = findings.read(self.root)
-        except OSError as error:
+            self.describe(about)
+            self._append_rows("steps", b"")
+        except (OSError, RunError) as error:
             self.close()
             raise UsageError(f"{key}: {path} cannot be used: {error}") from error
+        if self._last_shown >= first_step:
+            logger.warning(
+                "gradlog will hide the recorded steps %d to %d, once this launch finishes a step",
+                first_step,
+                self._last_shown,
+            )
+
+    def describe(self, about: Mapping[str, Any]) -> None:
+        folder.write_json(self._launch / launches.ABOUT, about)
+        self._size += (self._launch / launches.ABOUT).stat().st_size
 
     def has_room(self, size: int) -> bool:
         """Whether `size` more bytes of bulk data fit. After one no, the answer stays no."""
         if not self._full and self._size + size > self._max_bytes:
             self._full = True
             logger.warning(
-                "%s would pass gradlog_max_gb (%s): tensors, histograms and sentences stop here, "
-                "and scalars go on",
+                "%s would pass gradlog_max_gb (%s): tensors, histograms, sentences and the "
+                "batches' lines stop here, and scalars go on",
                 self.root,
                 format_bytes(self._max_bytes),
             )
         return not self._full
 
-    def write_step(self, row: StepRow) -> None:
-        self._append_rows("steps", tables.STEPS, [astuple(row)])
+    def write_step(self, row: StepRow, overview: Mapping[str, float]) -> None:
+        self._events.append(events.of_overview(row.step, overview))
+        self._flush_events()
+        self._append_rows("steps", tables.encode([vars(row).values()]))
+
+    def write_validation(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._append_rows("validation", tables.encode((step, *item) for item in metrics.items()))
+        self._events.append(events.of_overview(step, metrics))
+        self._flush_events()
+
+    def write_fingerprint(self, step: int, fingerprint: Sequence[str]) -> None:
+        self._append_rows("checkpoints", tables.encode([(step, " ".join(fingerprint))]))
+
+    def write_origins(self, step: int, of_sentences: Sequence[Origin]) -> None:
+        if not self._full and self.has_room(len(cell := origins.encode(of_sentences))):
+            self._append_rows("batches", tables.encode([(step, cell)]))
 
     def write_measurement(self, step: int, kind: str, measurement: Measurement) -> None:
         arrays = {}
         for name, histogram in measurement.histograms.items():
             arrays[f"{name}/edges"] = histogram.edges
             arrays[f"{name}/counts"] = histogram.counts
-        if arrays and not self._save(f"histograms/{step}.{kind}", arrays, copies=2):
-            measurement = Measurement(measurement.scalars)
-        if measurement.scalars:
-            rows = (
-                (step, level, name, *map(stats.get, tables.STATS[kind]))
-                for level, name, stats in measurement.scalars
-            )
-            self._append_rows(kind, tables.scalar_columns(kind), rows)
-        self._append(self._events, events.of_measurement(step, kind, measurement))
+        if arrays and self._save(f"histograms/{step}.{kind}", arrays, copies=2):
+            self._events.append(events.of_histograms(step, kind, measurement.histograms))
+        if measurement.rows:
+            self._append_rows(kind, tables.encode_measurement(step, kind, measurement))
+            self._events.append(events.of_curves(step, kind, measurement))
 
     def write_tensors(self, step: int, kind: str, tensors: Mapping[str, Tensor]) -> None:
         self._save(f"tensors/{step}.{kind}", tensors)
 
     def write_sentences(
-        self, step: int, source: str, sentences: Sequence[Sentence], start: int = 0
+        self, step: int, source: str, some: Sequence[Sentence], start: int = 0
     ) -> None:
         """`start` is the number of sentences that this step and source already have."""
-        if not self.has_room(sum(tensor_files.dense_size(one.states) for one in sentences)):
+        if not self.has_room(sum(state.nbytes for one in some for state in one.states.values())):
             return
-        for offset in range(0, len(sentences), SENTENCES_PER_FILE):
-            part, first = sentences[offset : offset + SENTENCES_PER_FILE], start + offset
-            states = {
-                f"{index}/{name}": state
-                for index, sentence in enumerate(part, first)
-                for name, state in sentence.states.items()
-            }
-            about = [
-                {"src": s.src, "tgt": s.tgt, "line": s.line, "states": [*s.states]} for s in part
-            ]
-            self._save(f"sentences/{step}.{source}.{first}-{first + len(part)}", states, about)
+        for offset in range(0, len(some), sentences.PER_FILE):
+            part, first = some[offset : offset + sentences.PER_FILE], start + offset
+            name = f"sentences/{step}.{source}.{first}-{first + len(part)}"
+            self._save(name, *sentences.encode(part, first))
 
-    def write_flow(self, step: int, rows: Sequence[FlowRow]) -> None:
-        self._append_rows("flow", tables.FLOW, [(step, *row) for row in rows])
+    def write_flow(self, step: int, by_side: Mapping[str, Iterable[Iterable[Any]]]) -> None:
+        for side, rows in by_side.items():
+            if encoded := tables.encode((step, *row) for row in rows):
+                self._append_rows(tables.FLOW_TABLES[side], encoded)
 
     def write_finding(self, finding: Finding) -> None:
-        self._append(self._launch / findings.FILE, findings.encode(finding))
-        self._append(self._events, events.of_finding(finding))
+        self._append(findings.FILE, findings.encode(finding))
+        self._events.append(events.of_finding(finding))
 
     def sync(self) -> None:
         """Make what is written survive the machine, not just the process."""
+        self._flush_events(only_if_begun=True)
         for file in self._files.values():
             os.fsync(file.fileno())
         while self._unsynced:
@@ -137,30 +153,39 @@ class RunWriter:
                 self._files.popitem()[1].close()
         self._claim.release()
 
-    def _append_rows(self, table: str, columns: tables.Columns, rows: Iterable[Any]) -> None:
-        path = self._launch / f"{table}.tsv"
-        header = b"" if path in self._files else tables.encode([columns])
-        self._append(path, header + tables.encode(rows))
+    def _flush_events(self, only_if_begun: bool = False) -> None:
+        if self._event_file in self._files or not only_if_begun:
+            self._append(self._event_file, b"".join(self._events))
+            self._events.clear()
 
-    def _append(self, path: Path, data: bytes) -> None:
-        if path not in self._files:
-            self._files[path] = FileIO(path, "a")
+    def _append_rows(self, table: str, rows: bytes) -> None:
+        name = f"{table}.tsv"
+        header = b"" if name in self._files else tables.encode([tables.SCHEMA[table]])
+        self._append(name, header + rows)
+
+    def _append(self, name: str, data: bytes) -> None:
+        if name not in self._files:
+            self._files[name] = FileIO(self._launch / name, "a")
         rest = memoryview(data)
         while rest:
-            rest = rest[self._files[path].write(rest) :]
+            rest = rest[self._files[name].write(rest) :]
         self._size += len(data)
 
     def _save(
-        self, name: str, tensors: Mapping[str, Tensor | ndarray], about: Any = None, copies: int = 1
+        self,
+        name: str,
+        tensors: Mapping[str, Tensor | ndarray],
+        about: Any = None,
+        copies: int = 1,
     ) -> bool:
         """`copies` is 2 for what TensorBoard will hold too."""
-        header = sum(len(key) + 100 for key in tensors) + 2 * len(ascii(about))
-        if not self.has_room(copies * (tensor_files.dense_size(tensors) + header)):
+        content = tensor_files.Content(tensors, about)
+        if not self.has_room(copies * content.size):
             return False
         path = self._launch / f"{name}.safetensors"
         path.parent.mkdir(exist_ok=True)
-        tensor_files.save(path, tensors, about)
-        self._size += path.stat().st_size
+        content.save(path)
+        self._size += content.size
         self._unsynced.append(path)
         if len(self._unsynced) >= 1000:  # A run without checkpoints never asks for a sync.
             self.sync()

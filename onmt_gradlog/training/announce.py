@@ -1,39 +1,14 @@
-"""What a launch says of itself: in its log, and in the run folder."""
+"""What a launch says of itself in its log."""
 
-from dataclasses import replace
-from datetime import datetime, timezone
-from typing import Any
-
-import torch
-
-from .. import __version__
 from ..capture.parameters import Parameters
-from ..util.messages import format_bytes, logger
 from ..options import Options
-from .quantities.parameters import select
-from .schedule import Schedule
 from ..store.writer import RunWriter
+from ..util.messages import format_bytes, logger
+from .quantities.parameters import Chosen
+from .schedule import Schedule
 
 # Typical bytes in the folder and in TensorBoard together.
-_STEP_ROW, _SCALAR_ROW, _HISTOGRAM = 60, 200, 7000
-
-
-def about_launch(command: str, parameters: Parameters, options: Options | None) -> dict[str, Any]:
-    return {
-        "command": command,
-        "started": datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        "versions": {"onmt-gradlog": __version__, "torch": torch.__version__},
-        "options": vars(replace(options, gradlog_edits=())) if options else {},
-        "parameters": [
-            {
-                "name": name,
-                "shape": list(tensor.shape),
-                "trainable": tensor.requires_grad,
-                "aliases": parameters.aliases[name][1:],
-            }
-            for name, tensor in parameters.tensors.items()
-        ],
-    }
+_STEP_ROW, _SCALAR_ROW, _HISTOGRAM = 600, 200, 7000
 
 
 def log_destination(writer: RunWriter, parameters: Parameters) -> None:
@@ -47,24 +22,22 @@ def log_destination(writer: RunWriter, parameters: Parameters) -> None:
 
 def log_size(
     options: Options,
-    parameters: Parameters,
+    chosen: Chosen,
     schedule: Schedule,
     last_step: int,
     states: int,
     state_values: int,
 ) -> None:
     """`states` is the number of state names, and `state_values` of numbers in one sample."""
-    selected = select(parameters, options)
     kinds = 2 * (options.log_gradients + options.log_updates)
-    names = kinds * (len(selected) + len(parameters.groups))
-    values = kinds * sum(parameters.tensors[name].numel() for name in selected)
+    names = kinds * (len(chosen.names) + len(chosen.parameters.groups))
     scalars = max(1, last_step - schedule.first_step + 1) * _STEP_ROW
     scalars += schedule.count(options.gradlog_every, last_step) * names * _SCALAR_ROW
     bulk = sum(
         schedule.count(interval, last_step) * size
         for interval, size in (
             (options.gradlog_histogram_every, names * _HISTOGRAM),
-            (options.gradlog_tensor_every, values * 4),
+            (options.gradlog_tensor_every, chosen.bytes_per_step()),
             (options.gradlog_state_every, states * _HISTOGRAM + state_values * 4),
         )
     )

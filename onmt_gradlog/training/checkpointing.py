@@ -1,76 +1,137 @@
-"""What goes with OpenNMT's checkpoints: a synced record, the edits' state, and a last one."""
+"""What goes with a framework's checkpoints: a synced record, the edits' state, and a last one."""
 
 import os
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from itertools import count
+from pathlib import Path
 from typing import Any
 
-from ..edits import state_file as saved
+from torch import Tensor
+
+from ..edits import state_file
 from ..measure.statistics import norms
-from ..util.messages import logger
-from .recorder import Recorder
+from ..measure.values import on_host
+from ..store.resuming import Checkpoint
+from ..util.messages import describe_error, logger
 from ..util.shadow import shadow
+from .host import Host, Saver
+from .recorder import Recorder
+
+_FINGERPRINT_VALUES = 256
 
 
-class Saving:
-    def __init__(self, saver: Any, recorder: Recorder, writes: bool) -> None:
-        """`writes` is true on the one rank whose saver writes files."""
-        self._saver = saver
+class Checkpointing:
+    def __init__(self, host: Host, recorder: Recorder) -> None:
+        self._host = host
         self._recorder = recorder
-        self._writes = writes
-        self._plain_save, self._plain_remove = saver.save, saver._rm_checkpoint
+        self._writes = host.ranks.rank == 0
+        self._saved: list[Path] = []
+        # The step, and the checkpoint, whose weights are known to be the model's own.
+        self._latest = recorder.schedule.first_step - 1, host.resumed_from
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        with shadow(self._saver, save=self._save, _rm_checkpoint=self._remove):
+        if (saver := self._host.saver) is None:
+            yield
+            return
+        plain = saver.own.save
+        with shadow(saver.own, save=lambda *args, **kw: self._save(saver, plain, *args, **kw)):
             yield
 
-    def save_last_finite(self, step: int, resumed_from: str | None) -> str:
-        """Saves the weights as they are after `step`, and says what became of them."""
-        if not self._weights_are_finite():
-            return "The weights were already non-finite: resume from an earlier checkpoint"
-        path = self._path(step)
-        if os.path.realpath(path) != os.path.realpath(resumed_from or ""):
-            is_new = not os.path.lexists(path)
-            try:
-                with shadow(self._saver, keep_checkpoint=-1):
-                    self._save(step)
-            except (OSError, RuntimeError) as error:  # torch reports a failed write as either.
-                if is_new:  # Half a file would pass for the newest checkpoint.
-                    with suppress(OSError):
-                        self._remove(path)
-                return f"{path} could not be written ({error}): resume from an earlier checkpoint"
-        return f"The last finite weights are in {path}"
+    def continues(self, root: Path) -> bool:
+        """Whether the weights that this launch starts from are those of the run in `root`."""
+        (step, path), saver = self._latest, self._host.saver
+        if path is None:  # A fork has set the step itself.
+            return True
+        weights = self._recorder.parameters.tensors
+        return Checkpoint(
+            step,
+            {name: list(weight.shape) for name, weight in weights.items()},
+            _fingerprint(weight for weight in weights.values() if weight.requires_grad),
+            is_named_as_ours=bool(saver and saver.path(step).resolve() == path.resolve()),
+        ).continues(root)
 
-    def _save(self, step: int, *args: Any, **kwargs: Any) -> None:
-        saver, recorder = self._saver, self._recorder
-        if saver.keep_checkpoint == 0 or step == saver.last_saved_step:
-            return
-        # Both come first, so that a checkpoint which exists has its record and its state.
-        recorder.sync()
-        if self._writes:
-            beside = saved.beside(self._path(step))
+    def save_last_finite(self, step: int) -> str:
+        """Saves the weights as they are after `step`, and says what became of them."""
+        if (saver := self._host.saver) is None:
+            return ""
+        if not self._weights_are_finite():
+            return ". The weights were already non-finite: resume from an earlier checkpoint"
+        if self._latest[0] == step and self._latest[1]:
+            return f". The last finite weights are in {self._latest[1]}"
+        suffix = self._host.ranks.gather(_free_suffix(saver, step))[0]
+        with saver.renamed(suffix), shadow(saver.own, keep_checkpoint=-1, last_saved_step=None):
+            path = saver.path(step)
             try:
-                saved.save(recorder.edits, beside)
-            except (OSError, TypeError) as error:
-                logger.warning("gradlog cannot save the edits' state to %s: %s", beside, error)
-        spoilt = (
-            recorder.options.gradlog_on_nonfinite != "continue" and not self._weights_are_finite()
+                # Half a checkpoint would pass for the newest one.
+                with saver.all_or_nothing(step) if self._writes else nullcontext():
+                    saver.own.save(step)
+            except Exception as error:  # Each format's library has an error of its own.
+                self._remove_orphans()
+                reason = describe_error(error)
+                return (
+                    f". {path} could not be written ({reason}): resume from an earlier checkpoint"
+                )
+        return f". The last finite weights are in {path}"
+
+    def _save(
+        self,
+        saver: Saver,
+        plain: Any,
+        step: int,
+        moving_average: Sequence[Tensor] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        recorder, path = self._recorder, saver.path(step)
+        if saver.own.keep_checkpoint == 0 or step == saver.own.last_saved_step:
+            return
+        # These come first, so that a checkpoint which exists has its record and its state.
+        weights = moving_average or recorder.parameters.tensors.values()
+        recorder.record.attempt(
+            "checkpoints", lambda w: w.write_fingerprint(step, _fingerprint(weights))
         )
+        recorder.record.sync()
+        if self._writes:
+            self._saved.append(path)
+            try:
+                state_file.save(recorder.edits, state_file.beside(path))
+            except (OSError, TypeError) as error:
+                logger.warning("gradlog cannot save the edits' state beside %s: %s", path, error)
+        guards = recorder.options.gradlog_on_nonfinite != "continue"
+        spoilt = guards and not self._weights_are_finite()
         if spoilt and self._writes:
             logger.warning(
                 "gradlog keeps the earlier checkpoints, since these weights are not finite"
             )
-        with shadow(saver, keep_checkpoint=-1) if spoilt else nullcontext():
-            self._plain_save(step, *args, **kwargs)
+        with shadow(saver.own, keep_checkpoint=-1) if spoilt else nullcontext():
+            plain(step, moving_average=moving_average, **kwargs)
+        self._latest = step, None if moving_average else path
+        self._remove_orphans()
 
-    def _remove(self, path: str) -> None:
-        self._plain_remove(path)
-        with suppress(OSError):
-            saved.beside(path).unlink()
-
-    def _path(self, step: int) -> str:
-        return f"{self._saver.base_path}_step_{step}.pt"
+    def _remove_orphans(self) -> None:
+        """The edits' state goes when its checkpoint does."""
+        for path in [path for path in self._saved if not path.exists()]:
+            self._saved.remove(path)
+            with suppress(OSError):
+                state_file.beside(path).unlink()
 
     def _weights_are_finite(self) -> bool:
-        return not any(norm.nonfinite for norm in norms(self._recorder.parameters.tensors).values())
+        return not norms(list(self._recorder.parameters.tensors.values())).nonfinite.any()
+
+
+def _free_suffix(saver: Saver, step: int) -> str:
+    for number in count():
+        suffix = f"_stopped{number if number > 1 else ''}" if number else ""
+        with saver.renamed(suffix):
+            if not os.path.lexists(saver.path(step)):
+                break
+    return suffix
+
+
+def _fingerprint(weights: Iterable[Tensor]) -> list[str]:
+    """A checksum of some values of each matrix, which no device or saving in fp16 changes."""
+    flat = [weight.detach().reshape(-1) for weight in weights if weight.dim() > 1]
+    samples = on_host([values[:: len(values) // _FINGERPRINT_VALUES + 1] for values in flat])
+    return [f"{zlib.crc32(sample.half().numpy().tobytes()):08x}" for sample in samples]

@@ -6,11 +6,16 @@ from ..options import Options
 
 
 class Due(NamedTuple):
-    """What one step records about the parameters."""
+    """What one step records."""
 
-    statistics: bool
-    histograms: bool
-    tensors: bool
+    statistics: bool = False
+    histograms: bool = False
+    tensors: bool = False
+    states: bool = False
+
+    @property
+    def parameters(self) -> bool:
+        return self.statistics or self.histograms or self.tensors
 
 
 class Schedule:
@@ -18,19 +23,24 @@ class Schedule:
 
     def __init__(self, options: Options, first_step: int) -> None:
         self._options = options
-        self.first_step = first_step
-
-    def parameters(self, step: int) -> Due:
-        options = self._options
-        return Due(
-            self._fires(options.gradlog_every, step),
-            self._fires(options.gradlog_histogram_every, step),
-            self._fires(options.gradlog_tensor_every, step),
+        self._intervals = (
+            options.gradlog_every,
+            options.gradlog_histogram_every,
+            options.gradlog_tensor_every,
+            options.gradlog_state_every if options.log_hidden_states else 0,
         )
+        self.first_step = first_step
+        # The sample of a step that a loss scaler skipped, which the next step takes.
+        self.owed = Due()
 
-    def states(self, step: int) -> bool:
+    def due(self, step: int) -> Due:
         options = self._options
-        return options.log_hidden_states and self._fires(options.gradlog_state_every, step)
+        if not options.gradlog_start <= step <= (options.gradlog_stop or step):
+            return Due()
+        return Due._make(
+            owed or bool(interval and (step % interval == 0 or step == self.first_step))
+            for interval, owed in zip(self._intervals, self.owed, strict=True)
+        )
 
     def count(self, interval: int | None, last_step: int) -> int:
         """How often `interval` fires in this launch, if it ends at `last_step`."""
@@ -40,9 +50,3 @@ class Schedule:
             return 0
         off_beat = first == self.first_step and first % interval != 0
         return last // interval - (first - 1) // interval + off_beat
-
-    def _fires(self, interval: int | None, step: int) -> bool:
-        options = self._options
-        if not interval or not options.gradlog_start <= step <= (options.gradlog_stop or step):
-            return False
-        return step % interval == 0 or step == self.first_step

@@ -1,132 +1,121 @@
 """Sets a recorder up for one trainer, and takes it down again."""
 
-import os
-from argparse import Namespace
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
+from functools import cached_property
 from typing import Any
 
-from torch import distributed
-
-from .announce import log_size
+from ..analysis.adapter import Adapter
+from ..analysis.evaluation import choose_states
 from ..capture.parameters import Parameters
-from ..edits import state_file as saved
-from ..errors import NonFiniteGradient, UsageError
-from ..util.messages import logger
+from ..capture.sentences import Selection
+from ..diagnose.parameter_rules import not_optimized, unheld
+from ..edits import state_file
+from ..errors import UsageError
 from ..options import OPEN_ENDED_STEPS, Options
-from ..util.ranks import Peers
+from ..records.states import Sentence
+from ..util.messages import describe_error, logger
+from .accumulation import Accumulation
+from .announce import log_size
+from .checkpointing import Checkpointing
+from .host import Host
+from .quantities.probes import Probes
 from .recorder import Recorder
-from ..util.shadow import shadow
-from ..opennmt import release
-from ..capture.seq2seq import GROUPS
-from ..opennmt.hazards import refuse_unrecordable
-from .quantities.sentences import StateSampling
-from .checkpointing import Saving
 
 
 class Session:
-    def __init__(
-        self, trainer: Any, options: Options, opt: Namespace, vocabs: Any, train_steps: int
-    ) -> None:
-        optim, saver = trainer.optim, trainer.model_saver
-        refuse_unrecordable(
-            tensor_parallel=trainer.n_gpu > 1
-            and getattr(trainer, "parallel_mode", None) == "tensor_parallel",
-            own_loss_scaling=optim._fp16 not in (None, "amp"),
-        )
-        self.vocabs = vocabs
-        self.peers = Peers()
-        if trainer.n_gpu > 1 and distributed.is_initialized():
-            local = len(getattr(opt, "gpu_ranks", [0]))
-            self.peers = Peers(distributed.get_world_size(), distributed.get_rank(), local)
-        self._resumed_from = getattr(opt, "train_from", None)
-        self._last_step = (
-            train_steps if train_steps > 0 else optim.training_step + OPEN_ENDED_STEPS - 1
-        )
-        self._size_is_logged = False
-        self._undo = ExitStack()
+    def __init__(self, host: Host, options: Options, train_steps: int) -> None:
+        self.host = host
+        self.selection: Selection | None = None
+        self.undo = ExitStack()
+        self._probes: Probes | None = None
+        first_step = host.optim.training_step
+        self._last_step = train_steps if train_steps > 0 else first_step + OPEN_ENDED_STEPS - 1
+        with host.ranks.failing_together():
+            self._prepare(options.for_run(train_steps, host.default_folder), first_step)
+        self.checkpointing = Checkpointing(host, self.recorder)
+        with host.ranks.failing_together():
+            if host.ranks.rank == 0:
+                self._open()
+        self.undo.enter_context(self.checkpointing.attached())
 
-        base = saver.base_path if saver else getattr(opt, "save_model", "model")
-        options = options.for_run(train_steps, f"{base}_gradlog")
-        with self.peers.failing_together():
-            self._prepare(trainer, options, opt)
-        with self.peers.failing_together():
-            if self.peers.rank == 0:
-                self._open(trainer)
-        if self.peers.size > 1 and release.ALL_REDUCE_RACES:
-            self._wait_for_all_reduce()
-        self._saving = Saving(saver, self.recorder, self.peers.rank == 0) if saver else None
-        if self._saving:
-            self._undo.enter_context(self._saving.attached())
+    def accumulating(
+        self, batches: Sequence[Any], normalization: float, stats: Any, accum_count: int
+    ) -> AbstractContextManager[None]:
+        """The trainer's own work on these batches belongs inside. `stats` is what it updates."""
+        site = "batch" if accum_count == 1 else "accumulated"
+        return Accumulation(self, batches, normalization, stats, site).attached()
 
-    def _prepare(self, trainer: Any, options: Options, opt: Namespace) -> None:
-        """Everything that can be wrong with the options, before the folder is touched."""
-        inner, first_step = trainer.optim._optimizer, trainer.optim.training_step
-        parameters = Parameters(
-            trainer.model, GROUPS, lambda: (p for g in inner.param_groups for p in g["params"])
-        )
-        problems = []
-        self.states: StateSampling | None = None
-        try:
-            self.recorder = Recorder(options, parameters, first_step, self.peers)
-        except UsageError as error:
-            problems.append(str(error))
-        try:
-            if options.log_hidden_states and self.vocabs is None:
-                raise UsageError("log_hidden_states: this trainer has no vocabulary to name tokens")
-            if options.log_hidden_states and self.peers.rank == 0:
-                self.states = StateSampling(trainer, options, opt, self.vocabs)
-        except UsageError as error:
-            problems.append(str(error))
-        if problems:
-            raise UsageError(*problems)
-        if first_step > 1 and self._resumed_from:
-            saved.restore(self.recorder.edits, saved.beside(self._resumed_from))
-
-    def _open(self, trainer: Any) -> None:
-        stock_writer = getattr(trainer.report_manager, "tensorboard_writer", None)
-        shared = os.path.join(stock_writer.log_dir, "gradlog") if stock_writer else None
-        self.recorder.open("train", shared)
-        self._undo.callback(self.recorder.close)
-        if stock_writer:  # OpenNMT closes it only after a run that ends well.
-            self._undo.callback(stock_writer.flush)
-        for gap in self.states.gaps if self.states else ():
-            logger.info("gradlog: %s", gap)
-
-    def _wait_for_all_reduce(self) -> None:
-        """Without this there is no moment at which all the ranks hold the same `grad`."""
-        logger.warning("OpenNMT-py %s does not wait for its all-reduce; gradlog does", release.NAME)
-        plain = distributed.all_reduce
-
-        def all_reduce(*args: Any, **kwargs: Any) -> Any:
-            work = plain(*args, **kwargs)
-            if work is not None:
-                work.wait()
-            return work
-
-        self._undo.enter_context(shadow(distributed, all_reduce=all_reduce))
-
-    def log_size_once(self, batches: Sequence[Any]) -> None:
-        """Waits for the first batches, since the size of the states depends on their lengths."""
-        recorder, states = self.recorder, self.states
-        if recorder.recording and not self._size_is_logged:
-            self._size_is_logged = True
-            with recorder.failsafe():
-                log_size(
-                    recorder.options,
-                    recorder.parameters,
-                    recorder.schedule,
-                    self._last_step,
-                    len(states.names) if states else 0,
-                    states.values_per_sample(batches) if states else 0,
-                )
-
-    def stopped(self, error: NonFiniteGradient, step: int) -> NonFiniteGradient:
-        """Saves what came before `step`, and returns the error with that news added."""
-        if self._saving is None:
-            return error
-        news = self._saving.save_last_finite(step - 1, self._resumed_from)
-        return NonFiniteGradient(f"{error}. {news}")
+    def validated(self, step: int, stats: Any) -> None:
+        if stats is not None and self.host.tokens(stats):
+            metrics = {"accuracy": stats.accuracy(), "perplexity": stats.ppl()}
+            metrics |= getattr(stats, "computed_metrics", None) or {}
+            self.recorder.validated(step, {name: float(value) for name, value in metrics.items()})
 
     def close(self) -> None:
-        self._undo.close()
+        self.undo.close()
+
+    @cached_property
+    def adapter(self) -> Adapter | None:
+        """None for a fork's model that we cannot make out, which then has no replay."""
+        try:
+            return self.host.adapter()
+        except Exception as error:
+            if self.recorder.options.log_hidden_states:
+                raise UsageError(f"log_hidden_states: {describe_error(error)}") from error
+            logger.info("gradlog cannot replay this model's steps (%s)", describe_error(error))
+            return None
+
+    def log_size(self, sentences: Sequence[Sentence]) -> None:
+        """Waits for the first batch, since the size of the states depends on its lengths."""
+        recorder, states, values = self.recorder, 0, 0.0
+        if self.selection and sentences:
+            limit = recorder.options.gradlog_sentences or len(sentences)
+            tokens = sum(len(s.src) + len(s.tgt) for s in sentences) * min(
+                1, limit / len(sentences)
+            )
+            tokens += (
+                sum(len(e.src) + len(e.tgt) for e in self._probes.examples) if self._probes else 0
+            )
+            matrices = (p for p in self.host.model.generator.parameters() if p.dim() == 2)  # type: ignore[union-attr]
+            keys, units = self.selection.keys.values(), next(matrices).shape[1]
+            length = max(len(sentence.src) for sentence in sentences)
+            # Each name covers one side, and two directions share the units between them.
+            widths = sum(units if k.columns == "units" else length for k in keys if not k.reverse)
+            states, values = len(keys), tokens / 2 * widths
+        options, schedule = recorder.options, recorder.schedule
+        log_size(options, recorder.chosen, schedule, self._last_step, states, int(values))
+
+    def _prepare(self, options: Options, first_step: int) -> None:
+        """Everything that can be wrong with the options, before the folder is touched."""
+        host = self.host
+        parameters = Parameters(host.model, lambda: host.groups, host.optim._optimizer)
+        self.recorder = Recorder(
+            options, parameters, host.source, first_step, host.ranks, host.never_used
+        )
+        if options.log_hidden_states and host.ranks.rank == 0 and self.adapter:
+            layout, heads = self.adapter.layout, options.gradlog_heads
+            withheld = {"gradlog_heads": layout.keys(heads=True)}
+            keys = choose_states(
+                "gradlog_states", options.gradlog_states, layout.keys(heads), withheld
+            )
+            self.selection = Selection(layout, keys) if host.sees_states else None
+            if options.gradlog_probe_src:
+                samples = self.recorder.schedule.count(options.gradlog_state_every, self._last_step)
+                self._probes = Probes(self.adapter, options, keys, samples)
+            if heads and not layout.attentions:
+                logger.warning("gradlog_heads has no effect without multi-head attention")
+            for gap in layout.gaps:
+                logger.info("gradlog: %s", gap)
+        if first_step > 1 and host.resumed_from:
+            state_file.restore(self.recorder.edits, state_file.beside(host.resumed_from))
+
+    def _open(self) -> None:
+        recorder, more = self.recorder, [self._probes] if self._probes else []
+        recorder.open(self.checkpointing.continues, self.host.tensorboard_dir, more)
+        self.undo.callback(recorder.close)
+        recorder.record.report(
+            not_optimized(recorder.schedule.first_step, unheld(recorder.parameters))
+        )
+        for gap in self.host.gaps:
+            logger.info("gradlog: %s", gap)

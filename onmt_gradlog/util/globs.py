@@ -1,8 +1,9 @@
 """Glob matching over parameter and state names."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 
+from ..errors import UsageError
 from .messages import nearest
 
 
@@ -17,3 +18,10 @@ def unmatched(key: str, globs: Iterable[str], names: Collection[str], noun: str)
         for glob in globs
         if not any(fnmatchcase(name, glob) for name in names)
     ]
+
+
+def chosen(key: str, globs: Sequence[str], names: Collection[str], noun: str) -> list[str]:
+    """The names that the option `key` selects, which without globs is all of them."""
+    if problems := unmatched(key, globs, names, noun):
+        raise UsageError(*problems)
+    return [name for name in names if not globs or matches(name, globs)]

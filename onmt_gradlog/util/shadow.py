@@ -1,4 +1,4 @@
-"""Temporary attributes: how both seams step into someone else's object and leave no trace."""
+"""Temporary attributes: how we step into someone else's object and leave no trace."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

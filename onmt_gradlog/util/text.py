@@ -1,8 +1,8 @@
 """Text and YAML files, read as people save them."""
 
-import codecs
 import re
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +10,33 @@ import yaml
 
 from ..errors import UsageError
 
-_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+MAX_LINE = 100_000  # Characters.
+MAX_YAML = 1_000_000
+MAX_YAML_DEPTH = 40
 
 
 def read_lines(path: str | Path) -> Iterator[str]:
-    """The lines of a UTF-8 file, without its byte-order mark and its line ends."""
+    """The lines of a UTF-8 file, without its byte-order mark and its line ends.
+
+    A line past `MAX_LINE` is cut to one character more, so that it is never held whole.
+    """
+    number = 0
     try:
-        # Latin-1 passes every byte through, so that a decoding error can name its line.
-        with open(path, encoding="latin-1", newline=_line_end(path)) as file:
-            for number, line in enumerate(file, 1):
-                yield _decode(line.encode("latin-1"), path, number)
+        end = _line_end(path)
+        with open(path, encoding="utf-8-sig", newline=end) as file:
+            while line := file.readline(MAX_LINE + 1):
+                yield line.rstrip("\r\n")
+                while line and not line.endswith(end):
+                    line = file.readline(MAX_LINE)
+                number += 1
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        number += 1 + error.object.count(end.encode(), 0, error.start)
+        raise UsageError(
+            f"{path}, line {number}: byte 0x{error.object[error.start]:02x} is not UTF-8; "
+            "save the file as UTF-8"
+        ) from None
 
 
 def _line_end(path: str | Path) -> str:
@@ -33,20 +48,24 @@ def _line_end(path: str | Path) -> str:
     return "\r" if b"\r" in start and b"\n" not in start else "\n"
 
 
-def _decode(line: bytes, path: str | Path, number: int) -> str:
-    if b"\0" in line or line.startswith(_WIDE_MARKS):
-        raise UsageError(f"{path}, line {number}: UTF-16 or binary data; save the file as UTF-8")
-    try:
-        return line.decode("utf-8-sig").rstrip("\r\n")
-    except UnicodeDecodeError as error:
-        byte = error.object[error.start]
-        raise UsageError(
-            f"{path}, line {number}: byte 0x{byte:02x} is not UTF-8; save the file as UTF-8"
-        ) from None
+def check_encoding(paths: Iterable[str | None]) -> None:
+    """Raises for the first of these files that is not UTF-8."""
+    for path in paths:
+        if path and Path(path).is_file():
+            deque(read_lines(path), maxlen=0)
 
 
-def read_text(path: str | Path) -> str:
-    return "".join(line + "\n" for line in read_lines(path))
+def read_config(path: str | Path) -> str:
+    lines, size = [], 0
+    for line in read_lines(path):
+        size += len(line) + 1
+        if size > MAX_YAML or len(line) > MAX_LINE:
+            raise UsageError(
+                f"{path} is too large for a config: the limits are {MAX_YAML:,} characters, "
+                f"and {MAX_LINE:,} in a line"
+            )
+        lines.append(line + "\n")
+    return "".join(lines)
 
 
 class _Loader(yaml.SafeLoader):
@@ -61,11 +80,54 @@ _Loader.add_implicit_resolver(
 
 
 def parse_yaml(text: str, source: str) -> Any:
+    too_deep = UsageError(f"{source} is nested past the limit of {MAX_YAML_DEPTH} levels")
     try:
-        return yaml.load(text, _Loader)
+        content = yaml.load(text, _Loader)
+    except RecursionError:
+        raise too_deep from None
     except (yaml.YAMLError, ValueError) as error:
         # PyYAML's own message quotes the line, and configs can hold secrets.
         mark = getattr(error, "problem_mark", None)
         where = f"{source}, line {mark.line + 1}" if mark else source
         problem = getattr(error, "problem", None) or getattr(error, "reason", "a bad value")
         raise UsageError(f"{where}: not valid YAML: {problem}") from None
+
+    # Aliases can make a small file endless, or enormous, for whoever walks its content.
+    level, size = [content], 0
+    for _ in range(MAX_YAML_DEPTH):
+        nested = [item for item in level if isinstance(item, dict | list)]
+        size += sum(map(len, nested))
+        if size > MAX_YAML:
+            raise UsageError(f"{source} expands past the limit of {MAX_YAML:,} values")
+        level = [v for item in nested for v in (item.values() if isinstance(item, dict) else item)]
+    if level:
+        raise too_deep
+    return content
+
+
+def for_json(value: Any) -> Any:
+    """With text in place of whatever JSON cannot hold, such as a date or a function."""
+    if isinstance(value, Mapping):
+        return {str(key): for_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [for_json(item) for item in value]
+    if value is None or isinstance(value, int | float | str):
+        return value
+    return getattr(value, "__name__", None) or str(value)
+
+
+def flattened(mapping: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """With dotted keys in place of nesting."""
+    flat = {}
+    for key, value in mapping.items():
+        flat |= (
+            flattened(value, f"{prefix}{key}.")
+            if isinstance(value, Mapping)
+            else {f"{prefix}{key}": value}
+        )
+    return flat
+
+
+def spreadsheet_safe(text: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text

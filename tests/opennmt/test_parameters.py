@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from onmt_gradlog import open_run
-from onmt_gradlog.measure.parameters import Reading
 from tests.support import events, slow
 from tests.support.plant import loss_scaler, needs_cpu_scaler, on_trainer, spy
 from tests.support.project import EVERY_STEP, SWITCHES
@@ -160,16 +159,6 @@ def test_a_forks_own_change_to_the_gradients_shows_in_applied_grad(project, chan
     run, name = project.run(), "generator.weight"
     found = slow.by_name(run.scalars("applied_grad").query("step == 2"))[name]
     slow.assert_statistics(found, run.tensors(2)[f"applied_grad/{name}"])
-
-
-@pytest.mark.core
-def test_clipping_alone_costs_applied_grad_no_second_pass(project):
-    def count_passes():
-        plain = Reading.of
-        Reading.of = lambda *args: print("A PASS") or plain(*args)
-
-    result = project.train(log_gradients=True, max_grad_norm=0.5, prepare=count_passes)
-    assert len(result.lines("A PASS")) == 3 == (project.run().steps()["clip_factor"] < 1).sum()
 
 
 def test_intervals_and_selection(project):

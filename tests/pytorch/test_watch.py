@@ -201,7 +201,7 @@ def test_with_no_switch_it_only_clips(model, tmp_path, caplog):
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"log_hidden_states": True}, "not hidden states"),
+        ({"gradlog_probe_src": "probes"}, "needs OpenNMT-py or Eole"),
         ({"log_gradient": True}, "the nearest is log_gradients"),
         ({"max_grad_norm": "big"}, "max_grad_norm: must be a number"),
     ],

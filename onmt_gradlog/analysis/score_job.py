@@ -1,0 +1,110 @@
+"""Scores whole corpora as a stream, in one process or split among ranks."""
+
+import heapq
+import math
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tqdm import tqdm
+
+from ..errors import UsageError
+from ..util.messages import printable, shortened
+from ..util.ranks import Ranks
+from ..util.text import parse_yaml, read_config
+from .examples import Corpus, Pair, Text, Tokenizer, windows
+from .scoring import Score, Scorer
+
+WINDOW = 1024  # Lines that are sorted by length together. Ranks take whole windows in turn.
+WORST = 10
+
+
+def training_corpora(config: str) -> list[Corpus]:
+    """OpenNMT-py and Eole name their corpora alike."""
+    content = parse_yaml(read_config(config), config)
+    data = content.get("data") if isinstance(content, dict) else None
+    if not isinstance(data, dict) or not data.keys() - {"valid"}:
+        raise UsageError(f"{config} names no training corpus under data")
+    corpora = []
+    for name, corpus in ((name, corpus) for name, corpus in data.items() if name != "valid"):
+        if not isinstance(corpus, dict) or not corpus.get("path_src"):
+            raise UsageError(f"{config}: data.{name} has no path_src")
+        src, tgt = (
+            Text.of_file(os.path.expandvars(str(path))) if path else None
+            for path in (corpus["path_src"], corpus.get("path_tgt"))
+        )
+        assert src is not None
+        transforms = corpus.get("transforms")
+        transforms = (content.get("transforms") or []) if transforms is None else transforms
+        listed = transforms if isinstance(transforms, list) else [transforms]
+        corpora.append(Corpus(src, tgt, str(name), list(map(str, listed))))
+    return corpora
+
+
+def stream(
+    scorer: Scorer, tokenizers: Sequence[Tokenizer], ranks: Ranks, show_progress: bool
+) -> Iterator[tuple[Score, Pair]]:
+    """Every line in file order, on every rank."""
+    with ranks.failing_together():
+        # This first reading finds bad bytes and unequal lengths before any work is done.
+        total = sum(1 for tokenizer in tokenizers for _ in tokenizer.corpus.pairs())
+    jobs = ((own, window) for own in tokenizers for window in windows(own.corpus.pairs(), WINDOW))
+    with tqdm(total=total, unit="line", desc="scoring", disable=not show_progress) as progress:
+        for turn in windows(jobs, ranks.size):
+            with ranks.failing_together():
+                mine = scorer.scores(*turn[ranks.rank]) if ranks.rank < len(turn) else []
+            for scores, (_, pairs) in zip(ranks.gather(mine), turn, strict=False):
+                yield from zip(scores, pairs, strict=True)
+                progress.update(len(pairs))
+
+
+@dataclass
+class Digest:
+    """What is printed at the end, in a memory of its own size."""
+
+    worst: list[tuple[float, int, str]] = field(default_factory=list)
+    losses: Counter[str] = field(default_factory=Counter)
+    tokens: Counter[str] = field(default_factory=Counter)
+    lines: Counter[str] = field(default_factory=Counter)
+    unscored: int = 0
+
+    def add(self, score: Score, pair: Pair) -> None:
+        if score.tokens is None:
+            self.unscored += 1
+            return
+        self.lines[score.corpus] += 1
+        self.tokens[score.corpus] += score.tokens
+        self.losses[score.corpus] += score.loss * score.tokens  # type: ignore[assignment]
+        rank = math.inf if math.isnan(score.loss) else score.loss
+        if len(self.worst) < WORST or rank > self.worst[0][0]:
+            text = " => ".join(shortened(side.strip(), 100) for side in pair[1:] if side)
+            entry = f"{score.loss:8.3f}  {score.corpus}, line {score.line}: {text}"
+            keep = heapq.heappush if len(self.worst) < WORST else heapq.heappushpop
+            keep(self.worst, (rank, -self.lines.total(), entry))
+
+    def text(self, noise: Mapping[str, object]) -> str:
+        lines = [f"The {len(self.worst)} worst lines, by loss per token:"]
+        lines += [entry for _, _, entry in sorted(self.worst, reverse=True)]
+        lines += ["", "Loss per token, by corpus:"]
+        lines += [
+            f"{self.losses[name] / self.tokens[name]:8.3f}  {name} ({count:,} lines)"
+            for name, count in self.lines.items()
+        ]
+        if self.unscored:
+            lines.append(f"{self.unscored:,} empty or overlong pairs have a row with no values.")
+        if noise:
+            lines += [
+                "",
+                f"Noise scale: {noise['noise_scale']:,.1f} sentences. Up to about that size, a larger "
+                "batch needs proportionally fewer steps; beyond it, little is gained. It is inf "
+                "where these lines are too few to tell their mean gradient from 0.",
+            ]
+        if isinstance(cosines := noise.get("corpus_cosines"), dict) and cosines:
+            lines += [
+                "",
+                "Cosines between the corpora's summed gradients. Near 1, two corpora teach the same; "
+                "near 0 they are unrelated; under 0, learning one undoes the other.",
+                *(f"{cosine:8.3f}  {a} and {b}" for (a, b), cosine in cosines.items()),
+            ]
+        return printable("\n".join(lines))

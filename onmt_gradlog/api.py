@@ -1,0 +1,149 @@
+"""`trace` and `score`, on the checkpoint of whichever framework wrote it."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple, fields
+from pathlib import Path
+
+import pandas as pd
+import torch
+
+from .analysis.adapter import Loaded
+from .analysis.examples import Corpus, Text, Tokenizer
+from .analysis.score_job import stream
+from .analysis.scoring import Score, Scorer
+from .analysis.tracing import Request, Trace, trace_in_memory
+from .errors import UsageError
+from .util.ranks import Ranks
+
+Lines = Iterable[str | Sequence[str]]
+
+
+def trace(
+    checkpoint: str | os.PathLike[str],
+    src_lines: Lines,
+    tgt_lines: Lines | None = None,
+    *,
+    states: str | Sequence[str] | None = None,
+    flow: bool = False,
+    device: str | torch.device = "cpu",
+    decode: bool = False,
+    attribute: str | None = None,
+    heads: bool = False,
+    tokenized: bool = False,
+) -> Trace:
+    """Run a checkpoint on some lines in eval mode, and return one sentence for each.
+
+    Args:
+        checkpoint: An OpenNMT-py checkpoint, or an Eole model folder.
+        src_lines: Each a string, or a list of tokens.
+        tgt_lines: Their translations. Without targets there are only the encoder's states.
+        states: One or more globs over the names of the states to keep.
+        flow: Whether to measure gradient flow by lag.
+        device: Where the model runs.
+        decode: Take the model's own translations as the targets.
+        attribute: "saliency" or "integrated", for the state `attribution`.
+        heads: Add every head of a Transformer's attention.
+        tokenized: The lines are already in pieces, so no transform runs.
+
+    Returns:
+        An object with `sentences`, `gradients`, `flow` and `encoder_flow`.
+
+    Example:
+        >>> traced = onmt_gradlog.trace("m.pt", ["May 3 2021"], decode=True, attribute="saliency")
+        >>> traced.sentences[0].states["attribution"]
+    """
+    corpus = _corpus("src_lines", src_lines, "tgt_lines", tgt_lines)
+    request = Request(corpus, states, flow, decode, attribute, heads, tokenized)
+    return trace_in_memory(load(checkpoint, device), request)
+
+
+def score(
+    checkpoint: str | os.PathLike[str],
+    src_lines: Lines,
+    tgt_lines: Lines | None = None,
+    grad_norm: bool = False,
+    explain: Sequence[Lines] | None = None,
+    device: str | torch.device = "cpu",
+    *,
+    tokenized: bool = False,
+) -> pd.DataFrame:
+    """Score each sentence pair under a checkpoint, in eval mode.
+
+    Args:
+        checkpoint: An OpenNMT-py checkpoint, or an Eole model folder.
+        src_lines: Each a string, or a list of tokens.
+        tgt_lines: Their translations. A language model needs none.
+        grad_norm: Add each line's gradient norm, and `noise_scale` and `corpus_cosines` in `attrs`.
+        explain: `(src_lines, tgt_lines)` of outputs to explain, for `influence`. A third item
+            gives the right answers, which makes it much sharper.
+        device: Where the model runs.
+        tokenized: The lines are already in pieces, so no transform runs.
+
+    Returns:
+        A row per line: `corpus`, `line`, `tokens`, `loss`, and what else was asked for.
+
+    Example:
+        >>> onmt_gradlog.score("m.pt", sources, targets).nlargest(10, "loss")
+    """
+    corpus = _corpus("src_lines", src_lines, "tgt_lines", tgt_lines)._replace(name="src_lines")
+    explained = []
+    if explain is not None:
+        if not isinstance(explain, list | tuple) or len(explain) not in (2, 3):
+            raise UsageError(
+                "explain must be (src_lines, tgt_lines) or (src_lines, tgt_lines, ref_lines)"
+            )
+        source, *targets = (Text.of_argument(f"explain[{i}]", own) for i, own in enumerate(explain))
+        explained = [Corpus(source, target) for target in targets]
+    scorer, tokenizers = prepare_scoring(
+        load(checkpoint, device), [corpus], explained, grad_norm, tokenized, "tokenized=True"
+    )
+    rows = [astuple(row) for row, _ in stream(scorer, tokenizers, Ranks(), show_progress=False)]
+    frame = pd.DataFrame(rows, columns=[field.name for field in fields(Score)])[scorer.columns]
+    if scorer.noise:
+        frame.attrs.update(scorer.noise.results(Ranks(), [corpus.name]))
+    return frame
+
+
+def prepare_scoring(
+    loaded: Loaded,
+    corpora: Sequence[Corpus],
+    explained: Sequence[Corpus],
+    grad_norm: bool,
+    tokenized: bool,
+    flag: str,
+) -> tuple[Scorer, list[Tokenizer]]:
+    adapter = loaded.adapter
+    for corpus in corpora:
+        if corpus.tgt is None and not adapter.is_language_model:
+            raise UsageError(f"{corpus.src.name} needs its translations, to have a loss")
+    if not adapter.reads_targets:  # Its outputs are the whole lines.
+        explained = [Corpus(corpus.tgt or corpus.src, None) for corpus in explained]
+    outputs, inputs = (
+        [Tokenizer(adapter, corpus, tokenized, flag) for corpus in own]
+        for own in (explained, corpora)
+    )
+    return Scorer(adapter, grad_norm, outputs), inputs
+
+
+def load(checkpoint: str | os.PathLike[str], device: str | torch.device) -> Loaded:
+    if not isinstance(checkpoint, str | os.PathLike):
+        raise UsageError(f"checkpoint must be one path, not a {type(checkpoint).__name__}")
+    try:
+        usable = torch.zeros(1, device=device).device
+    except (AssertionError, RuntimeError, TypeError, ImportError) as error:
+        reason = str(error).splitlines()[0]
+        raise UsageError(f"the device {device} cannot be used: {reason}") from error
+    path = os.path.expanduser(checkpoint)
+    if Path(path).is_dir():
+        if not (Path(path) / "config.json").exists():
+            raise UsageError(f"{path} is a folder, but not an Eole model: it has no config.json")
+        from .eole.loading import load as load_model
+    else:
+        from .opennmt.commands import load as load_model
+    return load_model(path, usable)
+
+
+def _corpus(src_name: str, src: Lines, tgt_name: str, tgt: Lines | None) -> Corpus:
+    target = None if tgt is None else Text.of_argument(tgt_name, tgt)
+    return Corpus(Text.of_argument(src_name, src), target)

@@ -1,0 +1,151 @@
+"""A call of a torch RNN or cell that also writes what passes through each layer on a tape.
+
+A fused RNN's own `forward` checks and prepares the arguments, and its call of the kernel is
+then made one layer at a time, with `dropout` between layers as the kernel would apply it. On
+the CPU the result and the random stream are bit-identical. cuDNN keeps its own dropout state,
+so there this pass draws other masks than the whole module would.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import dropout
+from torch.nn.utils.rnn import PackedSequence
+from torch.overrides import TorchFunctionMode
+
+from .tape import Tape
+
+_KERNELS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+
+
+def tapped_forward(module: nn.Module, tape: Tape, input: Any, hx: Any = None) -> Any:
+    """The last two are named as torch names them, since a caller may pass them by keyword."""
+    if isinstance(module, nn.RNNCellBase):
+        return _cell_forward(module, tape, input, hx)
+    with _LayerByLayer(module, tape, input if isinstance(input, PackedSequence) else None):
+        return type(module).forward(module, input, hx)
+
+
+def _cell_forward(cell: nn.RNNCellBase, tape: Tape, inputs: Tensor, hx: Any) -> Any:
+    result = type(cell).forward(cell, inputs, hx)
+    # The clone of c gets only what comes from later calls. Whether c itself also gets the path
+    # through this call's h depends on the kernel.
+    h, *memory = (result[0], result[1].clone()) if isinstance(result, tuple) else (result,)
+
+    def one_token(tensor: Tensor) -> Tensor:
+        return tensor.reshape(-1, 1, tensor.shape[-1])
+
+    weights = [cell.weight_ih, cell.weight_hh, *([cell.bias_ih, cell.bias_hh] if cell.bias else [])]
+    call = tape.add_call(cell, 0, [weights], len(h) if h.dim() > 1 else 1)
+    tape.keep_value((call, "input"), inputs, one_token)
+    tape.keep_value((call, "output"), h, one_token)
+    for index, state in enumerate(_each(hx)):
+        tape.keep_value((call, "initial", index), state, one_token)
+    for index, state in enumerate([h, *memory]):
+        tape.keep_gradient((call, "final", index), state, one_token)
+    return (h, *memory) if memory else h
+
+
+class _LayerByLayer(TorchFunctionMode):
+    def __init__(self, rnn: nn.Module, tape: Tape, packed: PackedSequence | None) -> None:
+        super().__init__()
+        self._rnn = rnn
+        self._tape = tape
+        self._packed = packed
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in _KERNELS:
+            return func(*args, **(kwargs or {}))
+        if self._packed is None:
+            data, hx, weights, bias, layers, rate, training, both, batch_first = args
+            before, after = (), (bias, 1, 0.0, training, both, False)
+        else:
+            data, sizes, hx, weights, bias, layers, rate, training, both = args
+            before, after, batch_first = (sizes,), (bias, 1, 0.0, training, both), False
+
+        def kernel(data: Tensor, start: Sequence[Tensor], weights: Sequence[Tensor]) -> Any:
+            with warnings.catch_warnings():
+                # cuDNN notes that one layer's weights are not a whole buffer, and copies them.
+                warnings.filterwarnings("ignore", "RNN module weights are not part of")
+                return func(data, *before, start if len(start) > 1 else start[0], weights, *after)
+
+        # The kernel works time-first, and dropout masks follow the memory layout.
+        data = data.transpose(0, 1) if batch_first else data
+        data, *final = self._run(kernel, data, _each(hx), weights, layers, rate * training)
+        return (data.transpose(0, 1) if batch_first else data), *final
+
+    def _run(
+        self,
+        kernel: Callable[..., Any],
+        data: Tensor,
+        initial: Sequence[Tensor],
+        weights: Sequence[Tensor],
+        layers: int,
+        rate: float,
+    ) -> list[Tensor]:
+        tape, directions, finals = self._tape, len(initial[0]) // layers, []
+        rows = _Rows()
+        with tape.guarded():
+            rows = _PackedRows(self._packed, tape.sentences) if self._packed else rows
+        # One split per state, as in the kernel, so that gradients add up in the same order.
+        starts = zip(*(state.split(directions) for state in initial), strict=True)
+        for layer, (start, own) in enumerate(zip(starts, _parts(weights, layers), strict=True)):
+            if layer and rate:
+                data = dropout(data, rate)
+            batch_size = start[0].shape[1]
+            call = tape.add_call(
+                self._rnn, layer, _parts(own, directions), batch_size, rows.lengths
+            )
+            tape.keep_value((call, "input"), data, rows.of_sequence)
+            data, *final = kernel(data, start, own)
+            tape.keep_value((call, "output"), data, rows.of_sequence)
+            tape.keep_gradient((call, "output"), data, rows.of_sequence)
+            for index, (first, last) in enumerate(zip(start, final, strict=True)):
+                tape.keep_value((call, "initial", index), first, rows.of_state)
+                tape.keep_gradient((call, "final", index), last, rows.of_state)
+            finals.append(final)
+        return [data, *(torch.cat(states) for states in zip(*finals, strict=True))]
+
+
+class _Rows:
+    """Puts sentences first: (batch, time, units), and (batch, directions, units) for a state."""
+
+    lengths: list[int] | None = None
+
+    def of_sequence(self, data: Tensor) -> Tensor:
+        return data.transpose(0, 1)
+
+    def of_state(self, state: Tensor) -> Tensor:
+        return state.transpose(0, 1)
+
+
+class _PackedRows(_Rows):
+    """Unpacks only the first `count` sentences, in the caller's order."""
+
+    def __init__(self, packed: PackedSequence, count: int | None) -> None:
+        sizes, order, device = packed.batch_sizes, packed.unsorted_indices, packed.data.device
+        places = torch.arange(int(sizes[0]))[:count] if order is None else order[:count].cpu()
+        real = sizes > places[:, None]
+        self.lengths = real.sum(dim=1).tolist()
+        real = real[:, : max(self.lengths, default=0)]
+        index = ((sizes.cumsum(0) - sizes)[: real.shape[1]] + places[:, None]) * real
+        self._places, self._index = places.to(device), index.to(device)
+        self._padding = ~real[..., None].to(device)
+
+    def of_sequence(self, data: Tensor) -> Tensor:
+        return data[self._index].masked_fill_(self._padding, 0)
+
+    def of_state(self, state: Tensor) -> Tensor:
+        return state.transpose(0, 1)[self._places]
+
+
+def _each(hx: Any) -> Sequence[Tensor]:
+    return () if hx is None else (hx,) if isinstance(hx, Tensor) else hx
+
+
+def _parts(items: Sequence[Tensor], count: int) -> list[Sequence[Tensor]]:
+    size = len(items) // count
+    return [items[start : start + size] for start in range(0, len(items), size)]

@@ -1,0 +1,98 @@
+"""The commands that run a checkpoint."""
+
+import os
+import signal
+import sys
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from functools import partial
+
+from torch import distributed
+
+from ..analysis.examples import Corpus, Text
+from ..analysis.score_job import Digest, stream, training_corpora
+from ..analysis.tracing import Request, trace_to_folder
+from ..api import load, prepare_scoring
+from ..errors import UsageError
+from ..store import tables
+from ..util.ranks import Ranks
+from ..util.text import spreadsheet_safe
+from .output import output_file
+
+
+def trace(args: Namespace) -> None:
+    flags = args.states, args.flow, args.decode, args.attribute, args.heads, args.tokenized
+    request = Request(_files(args.src, args.tgt), *flags, from_command=True)
+    lines = trace_to_folder(args.model, partial(load, device=args.device), request, args.output)
+    each = f" for each of {len(args.model)} checkpoints" * (len(args.model) > 1)
+    print(f"Traced {lines:,} lines{each} into {args.output}")
+
+
+def score(args: Namespace) -> None:
+    if bool(args.config) == bool(args.src) or (args.config and args.tgt):
+        raise UsageError("give -src and -tgt, or -config")
+    if bool(args.explain_src) != bool(args.explain_tgt) or (
+        args.explain_ref and not args.explain_src
+    ):
+        raise UsageError("influence needs both -explain_src and -explain_tgt")
+    corpora = training_corpora(args.config) if args.config else [_files(args.src, args.tgt)]
+    explained = [
+        _files(args.explain_src, own) for own in (args.explain_tgt, args.explain_ref) if own
+    ]
+    _keep_inputs(args, [*corpora, *explained])
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that the half table is removed.
+
+    with _job() as ranks, ExitStack() as files:
+        device = args.device
+        if device == "cuda" and ranks.size > 1:
+            device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+        with ranks.failing_together():
+            scorer, tokenizers = prepare_scoring(
+                load(args.model, device),
+                corpora,
+                explained,
+                args.grad_norm,
+                args.tokenized,
+                "-tokenized",
+            )
+            table = files.enter_context(output_file(args.output)) if ranks.rank == 0 else None
+        digest = Digest()
+        if table:
+            table.write(tables.encode([scorer.columns]))
+        for row, pair in stream(scorer, tokenizers, ranks, show_progress=table is not None):
+            if table:
+                values = (getattr(row, column) for column in scorer.columns[1:])
+                table.write(tables.encode([(spreadsheet_safe(row.corpus), *values)]))
+                digest.add(row, pair)
+        names = [corpus.name for corpus in corpora]
+        noise = scorer.noise.results(ranks, names) if scorer.noise else {}
+        if table and not digest.lines:
+            raise UsageError(f"{corpora[0].src.name} has no pair that can be scored")
+    if table:
+        print(digest.text(noise))
+
+
+def _files(src: str, tgt: str | None) -> Corpus:
+    return Corpus(Text.of_file(src), Text.of_file(tgt) if tgt else None, name=src)
+
+
+def _keep_inputs(args: Namespace, corpora: Sequence[Corpus]) -> None:
+    texts = [text.name for corpus in corpora for text in (corpus.src, corpus.tgt) if text]
+    for path in filter(None, [args.model, args.config, *texts]):
+        if os.path.realpath(path) == os.path.realpath(args.output):
+            raise UsageError(f"-output: {args.output} is one of the inputs; name a new file")
+
+
+@contextmanager
+def _job() -> Iterator[Ranks]:
+    """The ranks that `torchrun` started, if it did. They exchange only the host's data."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ:
+        yield Ranks()
+        return
+    distributed.init_process_group("gloo", timeout=timedelta(hours=12))
+    try:
+        yield Ranks.of_this_job()
+    finally:
+        distributed.destroy_process_group()

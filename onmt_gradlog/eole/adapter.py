@@ -1,0 +1,153 @@
+"""An Eole model, for the passes in `analysis`."""
+
+import copy
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from eole.config.run import PredictConfig
+from eole.constants import CorpusTask, ModelType
+from eole.inputters.text_utils import Numericalizer, clean_example, tensorify
+from eole.transforms import TransformPipe, get_transforms_cls, make_transforms
+
+from ..analysis.adapter import GROUPS, Batch, Example, SoftmaxPrediction, Vocabulary
+from ..analysis.examples import PIECE_MARKERS, steady_transforms
+from ..analysis.translation import in_default_batches
+from ..capture.parameters import Prefixes
+from ..capture.seq2seq import Conventions, describe
+from ..records.states import DECODER, ENCODER
+from ..store.launches import Source
+from ..util.text import flattened
+from . import RELEASE
+
+_EMBEDDINGS = {ENCODER: "src_emb", DECODER: "tgt_emb"}
+_TEXT_MODELS = ("EncoderDecoderModel", "DecoderModel")
+
+
+def groups(prefix: str = "") -> Prefixes:
+    """As OpenNMT-py's, where each side holds its own embeddings."""
+    own = GROUPS | {side: (f"{side}.", f"{name}.") for side, name in _EMBEDDINGS.items()}
+    return {group: tuple(prefix + start for start in starts) for group, starts in own.items()}
+
+
+def source(command: str, config: Any) -> Source:
+    """Trackers and their tokens stand at the top level, of which only a few keys are taken."""
+    known = flattened(config.model.model_dump(warnings=False))
+    known |= flattened(config.training.model_dump(warnings=False))
+    known |= {key: getattr(config, key) for key in ("seed", "share_vocab", "transforms")}
+    for name, corpus in config.data.items():
+        for key in ("path_src", "path_tgt", "transforms", "weight"):
+            known[f"data.{name}.{key}"] = getattr(corpus, key, None)
+    return Source(command, "Eole", {"Eole": RELEASE, "torch": str(torch.__version__)}, known)
+
+
+def batch_from_call(
+    model: Any, native: Any, args: tuple[Any, ...], kwargs: Any, _: int = 0
+) -> Batch:
+    src, tgt, lengths = args[:3]
+    return Batch(native, args, kwargs, src, lengths, tgt[:, model.tgt_shift :])
+
+
+class EoleAdapter:
+    groups = groups()
+    neighbours_matter = False
+    reads_targets = True  # A language model reads them after the source, as a prompt's answer.
+
+    def __init__(
+        self, model: Any, criterion: Any, vocabs: Any, config: Any, transforms: Any
+    ) -> None:
+        """`transforms` are those of the first training corpus."""
+        if not any(base.__name__ in _TEXT_MODELS for base in type(model).__mro__):
+            raise TypeError(f"Eole's {type(model).__name__} is not a model of text alone")
+        self.model = model
+        self._criterion = criterion
+        self._vocabs = vocabs
+        self._config = config
+        self._transforms = transforms
+        self.is_language_model = model.encoder is None
+        # Its RNN and mean encoders read the padding.
+        self.source_padding_matters = not (
+            self.is_language_model or hasattr(model.encoder, "transformer_layers")
+        )
+        specials = vocabs["specials"]
+        self.vocabulary = Vocabulary(
+            *(list(vocabs[side].ids_to_tokens) for side in ("src", "tgt")),
+            padding=criterion.ignore_index,
+            unknown=specials.get("unk_token", "<unk>"),
+            end=specials.get("eos_token", "</s>"),
+        )
+        embeddings = {side: getattr(model, name, None) for side, name in _EMBEDDINGS.items()}
+        self.layout = describe(model, Conventions(embeddings))
+        kind = ModelType.DECODER if self.is_language_model else ModelType.ENCODER_DECODER
+        self._numericalize = Numericalizer(vocabs, kind, CorpusTask.VALID)
+
+    def splitter(self, transforms: Sequence[str] | None) -> "_Splitter":
+        used = (self._transforms or []) if transforms is None else transforms
+        names = steady_transforms(used, also=["huggingface_tokenize"])
+        return _Splitter(self._config, self._vocabs, names, self.is_language_model)
+
+    def batch(self, examples: Sequence[Example]) -> Batch:
+        native = self._native(examples)
+        return batch_from_call(
+            self.model, native, (native["src"], native["tgt"], native["srclen"]), {}
+        )
+
+    def encode(self, batch: Batch) -> None:
+        padding = batch.src.eq(self.model.src_pad_idx).unsqueeze(1)
+        self.model.encoder(self.model.src_emb(batch.src), pad_mask=padding)
+
+    def predict(
+        self, batch: Batch, outputs: Any, sentences: int | None = None
+    ) -> SoftmaxPrediction:
+        features, gold = next(iter(outputs))[:sentences], batch.gold[:sentences]
+        return SoftmaxPrediction(features, gold, self.model.generator, self._criterion)
+
+    def translate(self, examples: Sequence[Example]) -> list[list[str]]:
+        def best(group: Sequence[Example]) -> list[list[str]]:
+            native = {k: v for k, v in self._native(group).items() if not k.startswith("tgt")}
+            results = self._translator.predict_batch(native, attn_debug=False)
+            if hasattr(self.model.decoder, "_disable_cache"):
+                self.model.decoder._disable_cache()
+            return [
+                [self.vocabulary.tgt[i] for i in own[0].tolist()] for own in results["predictions"]
+            ]
+
+        return in_default_batches(best, examples, self.vocabulary.end)
+
+    @cached_property
+    def _translator(self) -> Any:
+        from eole.predict import GNMTGlobalScorer, Translator  # Training has no need of these.
+
+        config = PredictConfig(model_path=self._config.training.model_path, src="given")
+        device = next(self.model.parameters()).device
+        index = (device.index or 0) if device.type == "cuda" else -1
+        scorer = GNMTGlobalScorer.from_config(config)
+        return Translator(self.model, self._vocabs, config, self._config.model, index, scorer)
+
+    def _native(self, examples: Sequence[Example]) -> Any:
+        rows = []
+        for example in examples:
+            fields = {"src": example.src, "tgt": None if self.is_language_model else example.tgt}
+            fields |= {"cid": "", "cid_line_number": 0, **example.extra}
+            rows.append((self._numericalize(clean_example(fields)), 0))
+        return tensorify(self._vocabs, rows, next(self.model.parameters()).device)
+
+
+class _Splitter:
+    def __init__(self, config: Any, vocabs: Any, names: Sequence[str], joins: bool) -> None:
+        self._joins = joins
+        self.markers = tuple(marker for name in names for marker in PIECE_MARKERS.get(name, ()))
+        steady = copy.copy(config)
+        vars(steady)["seed"] = -1  # A seed would reset the training's generators.
+        transforms = make_transforms(steady, get_transforms_cls(names), vocabs)
+        self._pipe = TransformPipe.build_from(list(transforms.values()))
+
+    def split(self, line: int, source: str, target: str | None) -> Example:
+        fields = clean_example(self._pipe.apply({"src": source, "tgt": target}, is_train=False))
+        src, tgt = fields["src"]["src"], fields["tgt"]["tgt"] if target else []
+        ids = {key: fields[key] for key in ("src_ids", "tgt_ids") if key in fields}
+        if not self._joins:
+            return Example(line, src, tgt, ids)
+        whole = {"src_ids": ids["src_ids"] + ids.get("tgt_ids", [])} if ids else {}
+        return Example(line, src + tgt, src + tgt, whole)

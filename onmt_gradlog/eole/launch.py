@@ -1,0 +1,112 @@
+"""Runs Eole's own `train`, with our trainer in each of its processes."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+from eole import train_single
+from eole.utils.logging import init_logger
+
+from ..errors import GradlogError, MissingFramework, UsageError
+from ..options import NOTHING_ON, Options
+from ..training.host import TENSOR_PARALLEL
+from ..training.processes import as_one_rank, exiting_as_ranks_do
+from ..util.messages import describe_error, listed, logger
+from ..util.shadow import shadow
+from ..util.text import check_encoding
+from . import RELEASE, TESTED
+from .config import parse
+from .trainer import adopt
+
+PROGRAM = "eole-train-gradlog"
+
+
+def train() -> None:
+    try:
+        stock = import_module("eole.bin.run.train")
+    except ImportError as error:
+        raise MissingFramework(f"Eole's own commands cannot be imported ({error})") from error
+    config, options, _, keys_in_file = parse(sys.argv[1:], PROGRAM)
+    _speak_through_eole(config)
+    if RELEASE != TESTED:
+        logger.warning(
+            "onmt-gradlog is not tested with Eole %s, only with %s: compare a short seeded run "
+            "with eole train's before you rely on it",
+            RELEASE,
+            TESTED,
+        )
+    if keys_in_file:
+        logger.info(
+            "eole train refuses this config for its %s. To keep one file for both, give our "
+            "options as flags, such as -%s",
+            listed(keys_in_file, 3),
+            keys_in_file[0],
+        )
+    if options.active:
+        _refuse_unrecordable(config.training)
+    else:
+        logger.info(NOTHING_ON)
+    # Workers are spawned afresh, so what they need must travel as the function they run.
+    with (
+        shadow(stock, single_main=partial(_work, stock.single_main, options)),
+        exiting_as_ranks_do(stock, len(config.training.gpu_ranks)),
+        checked_inputs(config),
+    ):
+        stock.train(config)
+
+
+def _work(single_main: Callable[..., Any], options: Options, config: Any, device_id: int) -> None:
+    """The body of one training process."""
+    plain_build = train_single.build_trainer
+
+    def build_trainer(
+        config: Any, device_id: int, model: Any, vocabs: Any, *args: Any, **kw: Any
+    ) -> Any:
+        trainer = plain_build(config, device_id, model, vocabs, *args, **kw)
+        return adopt(trainer, options, config, vocabs) if options.active else trainer
+
+    with ExitStack() as stack:
+        if config.training.world_size > 1:
+            _speak_through_eole(config)
+            stack.enter_context(as_one_rank(PROGRAM, device_id))
+            stack.enter_context(checked_inputs(config))
+        stack.enter_context(shadow(train_single, build_trainer=build_trainer))
+        single_main(config, device_id=device_id)
+
+
+def _speak_through_eole(config: Any) -> None:
+    """So that our lines reach its console and its `log_file`."""
+    try:
+        logger.parent = init_logger(config.log_file)
+    except OSError as error:
+        raise UsageError(f"log_file: cannot write {config.log_file}: {error.strerror}") from error
+    logger.setLevel("INFO")
+
+
+def _refuse_unrecordable(training: Any) -> None:
+    if training.rl_algorithm is not None:
+        raise UsageError(
+            f"rl_algorithm: {training.rl_algorithm} cannot be recorded, since reinforcement "
+            "training takes its steps elsewhere; switch gradlog off"
+        )
+    if training.world_size > 1 and training.parallel_mode == "tensor_parallel":
+        raise UsageError(TENSOR_PARALLEL)
+
+
+@contextmanager
+def checked_inputs(config: Any) -> Iterator[None]:
+    try:
+        yield
+    except GradlogError:
+        raise
+    except (OSError, RuntimeError, ValueError) as error:
+        if "codec can't decode" in str(error):
+            paths = [path for own in config.data.values() for path in (own.path_src, own.path_tgt)]
+            check_encoding([config.src_vocab, config.tgt_vocab, *paths])
+        if isinstance(error, FileNotFoundError) or "Please check path" in str(error):
+            cure = " Run eole build_vocab first." if "vocab" in str(error) else ""
+            raise UsageError(f"Eole refuses this config: {describe_error(error)}{cure}") from error
+        raise

@@ -1,0 +1,47 @@
+"""Opening an Eole model folder."""
+
+import json
+import re
+from pathlib import Path
+
+import torch
+from eole.config.run import PredictConfig
+from eole.models.model import get_model_class
+from eole.models.model_saver import get_metadata
+from eole.utils.loss import LossCompute
+
+from ..analysis.adapter import Loaded
+from ..errors import UsageError
+from ..util.messages import describe_error
+from . import RELEASE
+from .adapter import EoleAdapter, source
+
+
+def step_folder(path: str) -> Path:
+    """A model's own folder holds links into that of its newest step."""
+    return (Path(path) / "config.json").resolve().parent
+
+
+def load(path: str, device: torch.device) -> Loaded:
+    try:
+        with torch.random.fork_rng(devices=[]):  # Building a model draws its initial weights.
+            metadata = get_metadata(path)
+            config, running = (
+                metadata["config"],
+                PredictConfig(model_path=path, src="given", compute_dtype="fp32"),
+            )
+            model, vocabs, _ = get_model_class(config.model).for_inference(running, device_id=-1)
+        known = source("trace", config)
+        vars(config.training).update(model_path=path, gpu_ranks=[], lm_prior_model=None)
+        criterion = LossCompute.from_config(config, model, vocabs).criterion
+        corpora = json.loads((Path(path) / "config.json").read_bytes()).get("data", {})
+        first = next((own for name, own in corpora.items() if name != "valid"), {})
+        adapter = EoleAdapter(
+            model, criterion, vocabs, config, first.get("transforms", config.transforms)
+        )
+    except Exception as error:  # Each of its files has a library, and errors, of its own.
+        raise UsageError(f"Eole {RELEASE} cannot open {path} ({describe_error(error)})") from error
+    model.float().to(device).requires_grad_()
+    in_name = re.fullmatch(r"step_(\d+)", step_folder(path).name)
+    step = metadata["optim"]["training_step"] - 1 if "optim" in metadata else in_name and in_name[1]
+    return Loaded(adapter, int(step or 0), known)

@@ -1,0 +1,147 @@
+"""The same summaries from plain torch operations, for any device and type.
+
+Off the CPU the cost is launches and waits, so all the tensors are taken together: as rows of
+1,024 values in a few flat buffers. The device reduces each row, and the host joins the rows in
+float64. The host also takes each tensor's last, partial row, and any row whose sums cannot be
+trusted. So the device needs no float64 of its own.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from .summaries import CODES, SHIFT, Summaries, starts_of
+from .values import on_host, widened
+
+# One fp32 sum over 32M squares is 0.2% off; rows of this length, joined in float64, are exact.
+_ROW = 1024
+_NORM_PIECE = 1 << 16
+# Below this norm, the squares that underflow fp32 could matter.
+_SMALLEST_TRUSTED_NORM = 1e-14
+# Below this share of the mean square, the variance has lost too many digits to cancellation.
+_SMALLEST_TRUSTED_VARIANCE = 0.02
+
+
+def trusted_norms(vectors: Sequence[Tensor]) -> ndarray:
+    """For vectors of one device and type. NaN for those that need `summarize`."""
+    if vectors[0].element_size() < 4:
+        return np.full(len(vectors), np.nan)
+    pieces = [vector.split(_NORM_PIECE) for vector in vectors]
+    found = torch.stack(torch._foreach_norm([piece for own in pieces for piece in own]))
+    norms = np.hypot.reduceat(_wide(found), starts_of([len(own) for own in pieces]))
+    return np.where((norms > _SMALLEST_TRUSTED_NORM) & (norms < np.inf), norms, np.nan)
+
+
+def summarize(vectors: Sequence[Tensor], bins: bool) -> Summaries:
+    """For vectors of one device and type."""
+    rows = np.array([len(vector) // _ROW for vector in vectors])
+    bodies = [vector[: count * _ROW] for vector, count in zip(vectors, rows.tolist(), strict=True)]
+    tails = [vector[len(body) :] for vector, body in zip(vectors, bodies, strict=True)]
+    buffers = list(_buffers(bodies))
+    counts, offsets = _counters(rows, vectors[0].device) if bins else (None, None)
+
+    reductions, done = [], 0
+    for pieces in buffers:
+        buffer = _joined(pieces)
+        zeros = buffer.eq(0).sum(dim=1, dtype=buffer.dtype)
+        reduced = buffer.sum(dim=1), vector_norm(buffer, dim=1), buffer.amin(1), buffer.amax(1)
+        reductions.append(torch.stack([*reduced, zeros], dim=1))
+        if counts is not None and offsets is not None:
+            codes = _codes(buffer).add_(offsets[done : done + len(buffer)]).view(-1)
+            counts.index_add_(0, codes, counts.new_ones(1).expand(len(codes)))
+        done += len(buffer)
+        del buffer  # Before the next one is made.
+
+    rest, *reductions = on_host([_joined(tails, row=1), *reductions])
+    result = _exactly(rest.view(-1), np.array([len(tail) for tail in tails]), bins)
+    if not buffers:
+        return result
+    table = np.vstack([_rows(*pair) for pair in zip(reductions, buffers, strict=True)])
+    whole = Summaries.empty(len(vectors), bins=False).table
+    whole[rows > 0] = Summaries(table).joined(starts_of(rows)[rows > 0]).table
+    counted = None if counts is None else counts.cpu().numpy().reshape(-1, CODES)
+    return result | Summaries(whole, counted)
+
+
+def _buffers(bodies: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Bounds every temporary: to the cache on the CPU, and elsewhere to few launches."""
+    size = 1 << 20 if bodies[0].is_cpu else 1 << 24
+    pieces, room = [], size
+    for body in bodies:
+        while len(body):
+            pieces.append(body[:room])
+            body, room = body[room:], room - len(pieces[-1])
+            if not room:
+                yield pieces
+                pieces, room = [], size
+    if pieces:
+        yield pieces
+
+
+def _joined(pieces: list[Tensor], row: int = _ROW) -> Tensor:
+    flat = torch.cat(pieces) if len(pieces) > 1 else pieces[0].contiguous()
+    return flat.to(widened(flat.dtype)).view(len(flat) // row, row)
+
+
+def _counters(rows: ndarray, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Every vector's bins end to end, and for each row the place where its own begin."""
+    offsets = np.repeat(np.arange(len(rows), dtype=np.int32) * CODES, rows)[:, None]
+    counts = torch.zeros(len(rows) * CODES, dtype=torch.int64, device=device)
+    return counts, torch.from_numpy(offsets).to(device)
+
+
+def _codes(values: Tensor) -> Tensor:
+    narrow = values.float()
+    if values.dtype != torch.float32:  # Toward zero, so that none crosses an edge or overflows.
+        inward = narrow.nextafter(torch.zeros_like(narrow))
+        narrow = narrow.where(~(narrow.abs() > values.abs()), inward)
+    return (narrow.view(torch.int32) >> SHIFT).bitwise_and_(CODES - 1)
+
+
+def _rows(reductions: Tensor, pieces: list[Tensor]) -> ndarray:
+    total, norm, low, high, zeros = _wide(reductions).T
+    constant = (low == high) & np.isfinite(low)
+    with np.errstate(all="ignore"):
+        squares = norm * norm - total * total / _ROW
+        trusted = (norm > _SMALLEST_TRUSTED_NORM) & (norm < 1e150)
+        trusted &= squares > _SMALLEST_TRUSTED_VARIANCE * norm * norm
+        mean, spread = np.where(constant, low, total / _ROW), np.where(constant, 0, squares**0.5)
+    table = np.stack([np.full_like(low, _ROW), mean, spread, low, high, zeros, 0 * zeros], axis=1)
+    doubtful = np.flatnonzero(~(trusted | constant))
+    if len(doubtful):
+        chosen = torch.from_numpy(doubtful).to(pieces[0].device)
+        values = _joined(pieces).index_select(0, chosen).cpu()
+        parts = (_exactly(part.view(-1), np.full(len(part), _ROW)) for part in values.split(256))
+        table[doubtful] = np.vstack([part.table for part in parts])
+    return table
+
+
+def _exactly(flat: Tensor, lengths: ndarray, bins: bool = False) -> Summaries:
+    """Two passes in float64 over each run of values, scaled so that no square can overflow."""
+    result, filled = Summaries.empty(len(lengths), bins), lengths > 0
+    if not filled.any():
+        return result
+    if result.bins is not None:
+        owners = np.repeat(np.arange(len(lengths)) * CODES, lengths)
+        np.add.at(result.bins.reshape(-1), owners + _codes(flat).numpy(), 1)
+    values, lengths = _wide(flat), lengths[filled]
+    starts, finite = starts_of(lengths), np.isfinite(values)
+    count = np.add.reduceat(finite, starts, dtype=np.int64)
+    low = np.minimum.reduceat(np.where(finite, values, np.inf), starts)
+    high = np.maximum.reduceat(np.where(finite, values, -np.inf), starts)
+    scale = np.maximum(np.maximum(-low, high), 1e-300)
+    unit = np.where(finite, values, 0) / scale.repeat(lengths)
+    mean = np.add.reduceat(unit, starts) / np.maximum(count, 1)
+    spread = np.sqrt(np.add.reduceat(((unit - mean.repeat(lengths)) * finite) ** 2, starts))
+    zeros = np.add.reduceat(values == 0, starts, dtype=np.int64)
+    columns = count, mean * scale, spread * scale, low, high, zeros, lengths - count
+    result.table[filled] = np.stack(columns, axis=1)
+    return result
+
+
+def _wide(tensor: Tensor) -> ndarray:
+    return tensor.cpu().double().numpy()

@@ -1,0 +1,57 @@
+"""Any tensor as a flat vector of real values, and many tensors moved or made at once."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+
+def stored_values(tensor: Tensor) -> tuple[Tensor, int]:
+    """The elements as one real vector, and how many more are zeros that a sparse tensor omits."""
+    values, omitted = tensor.detach(), 0
+    if values.layout != torch.strided:
+        values = (values.coalesce() if values.is_sparse else values).values()
+        omitted = tensor.numel() - values.numel()
+    if values.is_complex():
+        values, omitted = torch.view_as_real(values.resolve_conj()), 2 * omitted
+    return values.resolve_neg().reshape(-1), omitted
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def alike(tensors: Sequence[Tensor]) -> Iterable[list[int]]:
+    """The places of the tensors that share each device and type."""
+    groups = defaultdict(list)
+    for index, tensor in enumerate(tensors):
+        groups[tensor.device, tensor.dtype].append(index)
+    return groups.values()
+
+
+def on_host(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """With one copy, and so one wait, for each device and type."""
+    result = list(tensors)
+    for indices in alike(tensors):
+        group = [tensors[index] for index in indices]
+        if not group[0].is_cpu:
+            flat = torch.cat([tensor.reshape(-1) for tensor in group]).cpu()
+            for index, part in zip(indices, flat.split([t.numel() for t in group]), strict=True):
+                result[index] = part.view(tensors[index].shape)
+    return result
+
+
+def buffers_like(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Dense, contiguous, and fp32 or wider, with one allocation for each device and type."""
+    result = list(tensors)
+    for indices in alike(tensors):
+        first, sizes = tensors[indices[0]], [tensors[index].numel() for index in indices]
+        flat = torch.empty(sum(sizes), dtype=widened(first.dtype), device=first.device)
+        for index, part in zip(indices, flat.split(sizes), strict=True):
+            result[index] = part.view(tensors[index].shape)
+    return result
+
+
+def dense(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return [tensor.detach().to_dense().resolve_conj() for tensor in tensors]

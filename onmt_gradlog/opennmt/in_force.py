@@ -1,0 +1,61 @@
+"""The options that are really in force. On a resume, many of them are the checkpoint's."""
+
+import functools
+from argparse import Namespace
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from ..store.launches import Source
+from . import loading, release
+from .keys import CORPUS_KEYS
+
+FRAMEWORK = "OpenNMT-py"
+_VERSIONS = {FRAMEWORK: release.NAME, "torch": str(torch.__version__)}
+_OPTIMIZER_KEYS = (
+    "optim",
+    "learning_rate",
+    "max_grad_norm",
+    "adam_beta1",
+    "adam_beta2",
+    "adagrad_accumulator_init",
+    "learning_rate_decay",
+    "start_decay_steps",
+    "decay_steps",
+    "decay_method",
+    "warmup_steps",
+)
+
+
+def of_checkpoint(opt: Namespace) -> Source:
+    return Source("trace", FRAMEWORK, _VERSIONS, _known(opt))
+
+
+def of_trainer(trainer: Any, opt: Namespace) -> Source:
+    config = _known(opt)
+    if getattr(opt, "train_from", None):
+        model_opt = getattr(trainer.model_saver, "model_opt", opt)
+        built = _keys("model_opts") | {"dropout", "attention_dropout"}
+        config |= {key: v for key, v in _known(model_opt).items() if key in built}
+        if opt.reset_optim in ("none", "states"):
+            saved = loading.read(opt.train_from)["opt"] if model_opt is opt else model_opt
+            config |= {key: getattr(saved, key) for key in _OPTIMIZER_KEYS if hasattr(saved, key)}
+    return Source("train", FRAMEWORK, _VERSIONS, config)
+
+
+def _known(opt: Namespace) -> dict[str, Any]:
+    """Only what OpenNMT's parser defines: a config may hold secrets under keys of its own."""
+    known = _keys("train_opts") - {"config", "save_config", "data"}
+    config = {key: value for key, value in vars(opt).items() if key in known}
+    corpora = opt.data if isinstance(getattr(opt, "data", None), dict) else {}
+    for name, corpus in corpora.items():
+        config |= {f"data.{name}.{key}": corpus[key] for key in CORPUS_KEYS if corpus.get(key)}
+    return config
+
+
+@functools.cache
+def _keys(group: str) -> set[str]:
+    parser = import_module("onmt.utils.parse").ArgumentParser(add_help=False)
+    getattr(import_module("onmt.opts"), group)(parser)
+    return {action.dest for action in parser._actions}

@@ -1,0 +1,43 @@
+"""A user's model: what lies under its wrappers, its groups, and its RNNs."""
+
+from torch import nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from ..capture.cells import obstacle
+from ..capture.layout import Layout, Recurrent
+from ..capture.parameters import Prefixes
+
+
+def unwrapped(model: nn.Module) -> tuple[str, nn.Module]:
+    """The model itself, and what `torch.compile` and data parallelism put before its names."""
+    prefix = ""
+    while True:
+        if isinstance(model, DataParallel | DistributedDataParallel):
+            child = "module"
+        elif "_orig_mod" in model._modules:
+            child = "_orig_mod"
+        else:
+            return prefix, model
+        prefix, model = f"{prefix}{child}.", model.get_submodule(child)
+
+
+def groups(model: nn.Module) -> Prefixes:
+    prefix, inner = unwrapped(model)
+    own = {name: (f"{name}.",) for name, _ in model.named_children()}
+    return own | {name: (f"{prefix}{name}.",) for name, _ in inner.named_children()}
+
+
+def describe(model: nn.Module) -> Layout:
+    layout = Layout()
+    # Its replicas would share one stand-in for `forward`, and so one device's weights.
+    replicates = any(isinstance(m, DataParallel) and len(m.device_ids) > 1 for m in model.modules())
+    for path, module in unwrapped(model)[1].named_modules():
+        if isinstance(module, nn.RNNBase | nn.RNNCellBase):
+            name = ".".join(part for part in path.split(".") if part != "_orig_mod") or "model"
+            if reason := "DataParallel replicates it" if replicates else obstacle(module):
+                layout.gaps.append(f"{name} runs untouched and gives no states, since {reason}")
+            else:
+                layout.parts.append(Recurrent(name, module))
+    if not layout.parts and not layout.gaps:
+        layout.gaps.append("the model has no nn.LSTM, nn.GRU, nn.RNN or cell, and so no states")
+    return layout

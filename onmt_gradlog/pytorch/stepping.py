@@ -1,0 +1,153 @@
+"""Stands in for `optimizer.step`, and for a loss scaler's, with a recorded step."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..errors import NonFiniteGradient
+from ..training.step import Step
+from ..util.shadow import shadow
+
+# Takes the loss scale if there is a scaler, and a closure's loss if there is a closure.
+RecordedStep = Callable[[float | None, Any], AbstractContextManager[Step]]
+
+
+class _Abandoned(Exception):
+    """Leaves an optimizer in the middle of a step that is to be skipped."""
+
+
+class _Uncompiled:
+    """Keeps a context's two ends out of `torch.compile`, which still gets what lies between."""
+
+    def __init__(self, context: AbstractContextManager[Step]) -> None:
+        self._context = context
+
+    @torch.compiler.disable
+    def __enter__(self) -> Step:
+        return self._context.__enter__()
+
+    @torch.compiler.disable
+    def __exit__(self, *failure: Any) -> bool | None:
+        return self._context.__exit__(*failure)
+
+
+class Stepping:
+    def __init__(
+        self,
+        recorded: RecordedStep,
+        optimizer: Optimizer,
+        scaler: Any,
+        max_norm: float,
+        policy: str,
+    ) -> None:
+        self._recorded = recorded
+        self._optimizer = optimizer
+        self._scaler: Any = scaler if scaler is not None and scaler.is_enabled() else None
+        self._max_norm = max_norm
+        self._policy = policy
+        self._plain_step: Callable[..., Any] = optimizer.step
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            undo.enter_context(self._stepping(self._step))
+            if self._scaler is not None:
+                step = functools.partial(self._scaled_step, self._scaler.step)
+                undo.enter_context(shadow(self._scaler, step=step))
+            yield
+
+    def _stepping(self, replacement: Callable[..., Any]) -> Any:
+        def step(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            return replacement(*args, **kwargs)
+
+        # A bound method that keeps the old one's marks, since schedulers look for both. But not
+        # the compiler's, by which it would go round us.
+        functools.update_wrapper(step, self._plain_step)
+        for mark in [mark for mark in vars(step) if mark.startswith("_torchdynamo")]:
+            del vars(step)[mark]
+        return shadow(self._optimizer, step=MethodType(step, self._optimizer))
+
+    def _step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+        if closure is not None:
+            return self._closure_step(closure, kwargs)
+        with self._open() as step:
+            return self._plain_step(**kwargs) if step.proceeds else None
+
+    def _scaled_step(self, plain: Callable[..., Any], optimizer: Any, *args: Any, **kw: Any) -> Any:
+        """We stand in for the scaler, since on an overflow it never calls the optimizer."""
+        if optimizer is not self._optimizer:
+            return plain(optimizer, *args, **kw)
+        try:
+            self._scaler.unscale_(optimizer)
+        except RuntimeError as error:
+            if "already been called" not in str(error):
+                raise
+        with (
+            self._open(self._scaler.get_scale()) as step,
+            self._stepping(self._plain_step if step.proceeds else lambda *args, **kwargs: None),
+        ):
+            return plain(optimizer, *args, **kw)
+
+    @torch.compiler.disable
+    def _closure_step(self, closure: Callable[[], Any], kwargs: dict[str, Any]) -> Any:
+        with torch.enable_grad():
+            pending = [closure()]
+        loss = pending[0]
+        with self._open(None, loss) as step:
+
+            def evaluate() -> Any:
+                if pending:  # The first evaluation is done, read and edited.
+                    return pending.pop()
+                again = closure()
+                if not step.revisit():
+                    raise _Abandoned
+                self._clip(step)
+                return again
+
+            if step.proceeds:
+                with self._undone_if_not_finite():
+                    loss = self._plain_step(evaluate, **kwargs)
+        return loss
+
+    @torch.compiler.disable
+    def _open(self, loss_scale: float | None = None, loss: Any = None) -> _Uncompiled:
+        return _Uncompiled(self._ready_to_update(loss_scale, loss))
+
+    @contextmanager
+    def _ready_to_update(self, loss_scale: float | None, loss: Any) -> Iterator[Step]:
+        with self._recorded(loss_scale, loss) as step:
+            if step.proceeds:
+                self._clip(step)
+                step.consume()
+            yield step
+
+    def _clip(self, step: Step) -> None:
+        if self._max_norm > 0:
+            step.clip(self._held(), self._max_norm)
+
+    def _held(self) -> list[Tensor]:
+        return [param for group in self._optimizer.param_groups for param in group["params"]]
+
+    @contextmanager
+    def _undone_if_not_finite(self) -> Iterator[None]:
+        """L-BFGS has moved the weights and its state by the time an evaluation goes bad."""
+        optimizer, policy = self._optimizer, self._policy
+        weights = [] if policy == "continue" else [(p, p.detach().clone()) for p in self._held()]
+        state = {p: copy.deepcopy(own) for p, own in optimizer.state.items() if policy == "skip"}
+        try:
+            yield
+        except (_Abandoned, NonFiniteGradient) as error:
+            for param, before in weights:
+                param.detach().copy_(before)
+            if policy == "skip":
+                optimizer.state.clear()
+                optimizer.state.update(state)
+            if isinstance(error, NonFiniteGradient):
+                raise

@@ -1,0 +1,98 @@
+"""What a state is, and the sentences that hold states."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+ENCODER, DECODER = "encoder", "decoder"
+SIGMOID_GATES = ("gate_i", "gate_f", "gate_o", "gate_r", "gate_z")
+SATURATED_LOW, SATURATED_HIGH = 0.1, 0.9
+
+# "read" runs along the decoder's inputs, each of which is the token before its row's `tgt`.
+Axis = Literal["src", "tgt", "read", "units", "one"]
+
+
+class StateKey(NamedTuple):
+    """A state's identity. Users see its `name`, such as `encoder.l1_reverse.c`."""
+
+    module: str  # A side, or the path of a user's RNN; empty for a state that joins both sides.
+    signal: str
+    rows: Axis
+    columns: Axis = "units"
+    layer: int | None = None
+    reverse: bool = False
+    head: int | None = None
+
+    @property
+    def place(self) -> str:
+        layer = "" if self.layer is None else f".l{self.layer}{'_reverse' * self.reverse}"
+        return self.module + layer
+
+    @property
+    def name(self) -> str:
+        name = f"{self.place}.{self.signal}" if self.module else self.signal
+        return name if self.head is None else f"{name}.head{self.head}"
+
+    @property
+    def is_gradient(self) -> bool:
+        return self.signal in ("dh", "dc")
+
+    @property
+    def saturates(self) -> bool:
+        return self.signal in SIGMOID_GATES
+
+
+ATTENTION = StateKey("", "attention", "tgt", "src")
+ATTRIBUTION = StateKey("", "attribution", "tgt", "src")
+ATTRIBUTION_ERROR = StateKey("", "attribution_error", "tgt", "one")
+ENCODER_FINAL = StateKey(ENCODER, "final", "one")
+
+
+class Origin(NamedTuple):
+    """Where a training sentence came from. Old releases of OpenNMT-py tell only a part."""
+
+    corpus: str | None
+    line: int | None
+
+    def __str__(self) -> str:
+        parts = self.corpus, None if self.line is None else f"line {self.line}"
+        return ", ".join(filter(None, parts)) or "an unknown line"
+
+
+@dataclass(eq=False, repr=False)
+class Sentence:
+    """Tokens, and for each state a two-dimensional tensor without padding."""
+
+    src: list[str]
+    tgt: list[str]
+    line: int | None = None
+    states: dict[str, Tensor] = field(default_factory=dict)
+    origin: Origin | None = None
+    log_probs: Tensor | None = None
+    # The positions of the tokens that the model saw as <unk>.
+    src_unknown: list[int] = field(default_factory=list)
+    tgt_unknown: list[int] = field(default_factory=list)
+    state_keys: Mapping[str, StateKey] = field(default_factory=dict)
+
+    @property
+    def text(self) -> str:
+        return " ".join(self.src) + (f" => {' '.join(self.tgt)}" if self.tgt else "")
+
+    def tokens(self, axis: Axis) -> list[str]:
+        """What an axis runs along, if that is tokens."""
+        read = ["<s>", *self.tgt][: len(self.tgt)]
+        return {"src": self.src, "tgt": self.tgt, "read": read}.get(axis, [])
+
+    def length(self, axis: Axis) -> int | None:
+        """None for an axis that has no padding."""
+        return {"src": len(self.src), "tgt": len(self.tgt), "read": len(self.tgt)}.get(axis)
+
+    def __repr__(self) -> str:
+        where = self.origin or (self.line and f"line {self.line}")
+        text = self.text if len(self.text) <= 80 else self.text[:79] + "…"
+        return f"<Sentence{f' ({where})' if where else ''} {text!r}, {len(self.states)} states>"

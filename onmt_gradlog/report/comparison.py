@@ -1,0 +1,162 @@
+"""One run or several: their names, the options in which they differ, and which are one family."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+
+from ..errors import UsageError
+from ..store.reader import Run, open_run
+from ..util.messages import shortened
+
+# Where a run put its files says nothing of the experiment.
+_PLACES = ("save_model", "model_path", "save_data", "log_file", "tensorboard", "exp")
+_OURS_THAT_TRAIN = ("gradlog_edits", "gradlog_on_nonfinite")
+
+
+@dataclass(eq=False)
+class Member:
+    """A run, with what is read of it more than once."""
+
+    run: Run
+    label: str = ""
+
+    @cached_property
+    def info(self) -> dict[str, Any]:
+        return self.run.info
+
+    @cached_property
+    def steps(self) -> pd.DataFrame:
+        return self.run.steps()
+
+    @cached_property
+    def validation(self) -> pd.DataFrame:
+        return self.run.validation()
+
+    @property
+    def is_trace(self) -> bool:
+        return self.info.get("command") == "trace"
+
+    @cached_property
+    def settings(self) -> dict[str, str]:
+        info = self.info
+        known = (
+            {key: info["options"].get(key) for key in _OURS_THAT_TRAIN} if info["config"] else {}
+        )
+        known |= {key: value for key, value in info["config"].items() if not _is_place(key)}
+        return {"framework": str(info["framework"])} | {key: _text(v) for key, v in known.items()}
+
+    def scalars(self, kind: str, stat: str, level: str) -> pd.DataFrame:
+        """Steps down, and names across."""
+        if (kind, level) not in self._tables:
+            self._tables[kind, level] = self.run.scalars(kind, level=level)
+        long = self._tables[kind, level]
+        long = long[long["stat"] == stat].drop_duplicates(["step", "name"], keep="last")
+        return long.pivot(index="step", columns="name", values="value")[long["name"].unique()]
+
+    @cached_property
+    def _tables(self) -> dict[tuple[str, str], pd.DataFrame]:
+        return {}
+
+
+@dataclass
+class Comparison:
+    """Each family is drawn as one mean with its range."""
+
+    families: dict[str, list[Member]]
+
+    @classmethod
+    def of(cls, subject: Any) -> "Comparison":
+        """From a run, a list of runs, or a dict of label → run or runs. A path is a run too."""
+        if isinstance(subject, Mapping):
+            families = {str(label): _members(runs) for label, runs in subject.items()}
+            _label([member for own in families.values() for member in own])
+            return cls(families or {"": _members([])})
+        members = _members(subject)
+        _label(members)
+        return cls(_named(_by_seed(members)))
+
+    @property
+    def members(self) -> list[Member]:
+        return [member for own in self.families.values() for member in own]
+
+    @property
+    def only(self) -> Member | None:
+        return self.members[0] if len(self.members) == 1 else None
+
+    @property
+    def title(self) -> str:
+        if self.only:
+            return os.path.join(*self.only.run.path.resolve().parts[-2:])
+        return shortened(" vs ".join(self.families), 120)
+
+    def differences(self) -> pd.DataFrame:
+        """A row for each option that is not the same in all runs."""
+        return _differences({member.label: member for member in self.members})
+
+
+def _members(runs: Any) -> list[Member]:
+    runs = list(runs) if isinstance(runs, list | tuple) else [runs]
+    if not runs or not all(isinstance(run, Run | str | os.PathLike) for run in runs):
+        raise UsageError("give a run, a list of runs, a dict of label → runs, or one sentence")
+    return [Member(run if isinstance(run, Run) else open_run(run)) for run in runs]
+
+
+def _label(members: Sequence[Member]) -> None:
+    """By the parts of their paths that tell them apart."""
+    paths = [member.run.path.resolve().parts for member in members]
+    while len(set(paths)) > 1 and min(map(len, paths)) > 1 and len({p[0] for p in paths}) == 1:
+        paths = [path[1:] for path in paths]
+    while len(set(paths)) > 1 and min(map(len, paths)) > 1 and len({p[-1] for p in paths}) == 1:
+        paths = [path[:-1] for path in paths]
+    for index, (member, path) in enumerate(zip(members, paths, strict=True)):
+        member.label = os.path.join(*path) if len(set(paths)) > 1 else path[-1]
+        if repeats := paths[:index].count(path):
+            member.label += f" ({repeats + 1})"
+
+
+def _by_seed(members: Sequence[Member]) -> list[list[Member]]:
+    families = defaultdict(list)
+    for member in members:
+        settings = dict(member.settings)
+        # Of a plain loop, we know too few of the settings to say that two runs are alike.
+        is_known = settings.pop("seed", None) is not None and member.info["command"] == "train"
+        families[json.dumps(settings, sort_keys=True) if is_known else id(member)].append(member)
+    return list(families.values())
+
+
+def _named(families: list[list[Member]]) -> dict[str, list[Member]]:
+    """By their options, where one or two tell them apart."""
+    options = _differences(dict(enumerate(own[0] for own in families))).drop(
+        "seed", errors="ignore"
+    )
+    names = [", ".join(f"{key}: {value}" for key, value in options[i].items()) for i in options]
+    if not (0 < len(options) <= 2 and len(set(names)) == len(names) and max(map(len, names)) < 60):
+        names = [shortened(", ".join(member.label for member in own), 200) for own in families]
+    return {
+        name + f" ({len(own)} seeds)" * (len(own) > 1): own
+        for name, own in zip(names, families, strict=True)
+    }
+
+
+def _differences(members: Mapping[Any, Member]) -> pd.DataFrame:
+    table = pd.DataFrame({label: member.settings for label, member in members.items()})
+    described = [label for label, member in members.items() if member.info["config"]]
+    if table.loc["framework"].nunique() > 1:  # Most options are then one framework's alone.
+        table = table.dropna(subset=described)
+    differs = table[described].fillna("-").nunique(axis=1) > 1
+    differs["framework"] = table.loc["framework"].nunique() > 1
+    return table[differs].fillna("-")
+
+
+def _is_place(key: str) -> bool:
+    return any(key == place or key.startswith(f"{place}_") for place in _PLACES)
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

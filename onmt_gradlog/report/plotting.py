@@ -1,0 +1,64 @@
+"""`plot`: the report's figures, for a notebook."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from plotly import graph_objects
+
+from ..errors import NotRecorded, UsageError
+from ..records.states import Sentence
+from ..util.messages import nearest
+from . import charts, curves
+from .comparison import Comparison
+from .state_maps import state_map
+from .style import Figure
+
+
+def plot(subject: Any, chart: str, **choices: Any) -> graph_objects.Figure:
+    """Draw a run, several runs, or one state of a sentence.
+
+    Args:
+        subject: A run or its path, a list of runs, a dict of label → run or runs, or a sentence.
+            The runs under one label, and runs that differ only in `seed`, are drawn as one mean
+            with its range.
+        chart: For runs: a column of `steps()`, a validation metric, "layers", "update_ratios",
+            "flow" or "saturation". For a sentence: the name of a state.
+        **choices: `level` for "layers" and "update_ratios"; `step` and `side` for "flow"; `step`
+            and `end` ("either", "shut" or "open") for "saturation".
+
+    Returns:
+        A plotly figure.
+
+    Example:
+        >>> onmt_gradlog.plot({"LSTM": [lstm_1, lstm_2], "GRU": gru}, "accuracy").show()
+    """
+    offered: dict[str, Callable[..., Figure | None]]
+    if isinstance(subject, Sentence):
+        offered = {name: partial(state_map, subject, name) for name in subject.states}
+    else:
+        runs = Comparison.of(subject)
+        metrics = {metric for member in runs.members for metric in member.validation["metric"]}
+        columns = {c for member in runs.members for c in member.steps if c not in ("step", "site")}
+        offered = {
+            prefix + name: partial(curves.validation_curve, runs, name)
+            for name in metrics
+            for prefix in ("", "validation ")  # For a metric that is named like a column.
+        }
+        offered |= {name: partial(_step_curve, runs, name) for name in columns}
+        offered |= {name: partial(draw, runs) for name, draw in charts.BY_NAME.items()}
+    if not isinstance(chart, str) or chart not in offered:
+        raise NotRecorded(
+            f"there is no chart {chart!r} here; the nearest is {nearest(str(chart), offered)}"
+        )
+    takes = inspect.signature(offered[chart]).parameters
+    if wrong := [name for name in choices if name not in takes]:
+        raise UsageError(f"{chart} has no choice {wrong[0]}; it takes {', '.join(takes) or 'none'}")
+    if (figure := offered[chart](**choices)) is None:
+        raise NotRecorded(f"nothing was recorded for the chart {chart}, with these choices")
+    return graph_objects.Figure(figure)
+
+
+def _step_curve(runs: Comparison, column: str) -> Figure | None:
+    return curves.step_curve(runs, column)

@@ -1,0 +1,107 @@
+"""A run is written by one or more launches. This has what each says of itself, and shows."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .. import __version__
+from ..options import Options
+from ..util.text import for_json
+from . import folder, tables
+
+ABOUT = "launch.json"
+# A fork, or a later release, may know an option that holds a key to some service.
+_SECRET = re.compile(
+    r"(api|access|auth|hf|hub|wandb|comet|trackio).?(key|token)|secret|passw|webhook"
+)
+
+
+class Source(NamedTuple):
+    """What wrote a launch."""
+
+    command: str
+    framework: str
+    versions: Mapping[str, str]
+    config: Mapping[str, Any]  # The model and training options in force, by dotted name.
+
+
+def describe(source: Source, options: Options | None, parameters: list[Any]) -> dict[str, Any]:
+    config = {key: value for key, value in source.config.items() if not _SECRET.search(key.lower())}
+    return {
+        "command": source.command,
+        "framework": source.framework,
+        "started": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        "versions": {"onmt-gradlog": __version__, **source.versions},
+        "options": for_json(vars(options)) if options else {},
+        "config": for_json(config),
+        "parameters": parameters,
+    }
+
+
+@dataclass(frozen=True)
+class Launch:
+    path: Path
+    number: int
+    first_step: int
+    last_step: int | None  # None if it has finished none.
+
+    def reaches(self, step: int) -> bool:
+        return self.last_step is not None and self.first_step <= step <= self.last_step
+
+    def about(self) -> dict[str, Any]:
+        """What it said of itself: its command, options and parameters. Empty if that is lost."""
+        content = folder.content_of(self.path / ABOUT)
+        try:
+            about = json.loads(content) if content else {}
+            if about:
+                about["parameters"] = [
+                    {**p, "name": p["name"] + "", "shape": list(map(int, p["shape"]))}
+                    | {"trainable": p["trainable"], "aliases": list(map(str, p["aliases"]))}
+                    for p in about["parameters"]
+                ]
+                about |= {
+                    key: dict(about.get(key, {})) for key in ("options", "config", "versions")
+                }
+            return dict(about)
+        except (ValueError, LookupError, TypeError):
+            folder.warn_damaged(f"{self.path / ABOUT} is damaged")
+            return {}
+
+
+def name_of(number: int, first_step: int) -> str:
+    return f"launch-{number:04d}-step-{first_step}"
+
+
+def every_launch(root: Path) -> list[Launch]:
+    """Oldest first."""
+    found = [
+        Launch(path, int(match[1]), int(match[2]), tables.last_step(path / "steps.tsv"))
+        for name in folder.names_in(root)
+        if (match := folder.LAUNCH.fullmatch(name)) and (path := root / name).is_dir()
+    ]
+    return sorted(found, key=lambda launch: launch.number)
+
+
+def history(launches: list[Launch], before: int | None = None) -> list[Launch]:
+    """Those that lead up to the latest step, or to `before`, each cut to the steps it shows.
+
+    A resume hides what came after its checkpoint. But a launch that never got as far as that
+    checkpoint was a side track, and hides nothing of the one that did.
+    """
+    shown: list[Launch] = []
+    remaining = [launch for launch in launches if launch.last_step is not None]
+    while remaining:
+        launch = remaining.pop()
+        assert launch.last_step is not None
+        if before is not None:
+            reached = any(earlier.reaches(before - 1) for earlier in remaining)
+            if launch.first_step >= before or (reached and launch.last_step < before - 1):
+                continue
+            launch = replace(launch, last_step=min(launch.last_step, before - 1))
+        shown.append(launch)
+        before = launch.first_step
+    return shown[::-1]

@@ -1,0 +1,43 @@
+"""The `layer` level for launches of format 1, which recorded parameters and groups only."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..records.layers import layer_of
+from ..util.globs import matches
+
+
+def derive(
+    table: pd.DataFrame, about: dict[str, Any], weights: pd.DataFrame | None
+) -> pd.DataFrame:
+    """Rows of layers for one kind's table. With `weights`, that of `weight`, they have ratios."""
+    layers = _norms(table, about)
+    if weights is not None:
+        below = _norms(weights, about)["norm"]
+        layers["ratio"] = layers["norm"] / below.where(below > 0)
+    return layers.reset_index().assign(level="layer")
+
+
+def _norms(table: pd.DataFrame, about: dict[str, Any]) -> pd.DataFrame:
+    """A layer with a parameter that was left out is known only if some group equals it."""
+    options, layers, incomplete = about.get("options", {}), defaultdict(set), set()
+    for parameter in about.get("parameters", ()):
+        name, names = parameter["name"], [parameter["name"], *parameter["aliases"]]
+        layer = layer_of(name, is_translation_model=about.get("command") != "watch")
+        layers[layer].add(name)
+        included = any(matches(n, options.get("gradlog_include") or "*") for n in names)
+        if not included or any(matches(n, options.get("gradlog_exclude", ())) for n in names):
+            incomplete.add(layer)
+
+    owners = {("parameter", n): k for k, own in layers.items() if k not in incomplete for n in own}
+    for group in table.loc[table["level"] == "group", "name"].unique():
+        members = {n for own in layers.values() for n in own if n.startswith(f"{group}.")}
+        if same := [layer for layer in incomplete if layers[layer] == members]:
+            owners["group", group] = same[0]
+    layer = [owners.get(row) for row in zip(table["level"], table["name"], strict=True)]
+    rows = table.assign(name=pd.Series(layer, table.index, object), norm=table["norm"] ** 2)
+    sums = rows.groupby(["step", "name"], sort=False)[["norm", "nonfinite"]].sum(min_count=1)
+    return sums.assign(norm=np.sqrt(sums["norm"]))

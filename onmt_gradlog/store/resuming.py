@@ -1,0 +1,38 @@
+"""Whether a resume continues the run in a folder, and what it takes over from that run."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import folder, launches, tables
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """The one that a launch resumes from."""
+
+    step: int
+    shapes: Mapping[str, Sequence[int]]
+    fingerprint: Sequence[str]  # Of the weights that still train.
+    is_named_as_ours: bool
+
+    def continues(self, root: Path) -> bool:
+        folder.check_readable(root)  # A newer format is refused, and not taken for another run.
+        earlier = [launch for launch in launches.every_launch(root) if launch.last_step is not None]
+        about = earlier[-1].about() if earlier else {}
+        if not about:
+            return True
+        if {p["name"]: p["shape"] for p in about["parameters"]} != self.shapes:
+            return False
+        saved = [
+            set(fingerprint.split())
+            for launch in launches.every_launch(root)
+            for step, fingerprint, *_ in tables.read(launch.path / "checkpoints.tsv").to_numpy()
+            if step == self.step
+        ]
+        if saved:
+            return any(fingerprint.issuperset(self.fingerprint) for fingerprint in saved)
+        # Format 1 kept no fingerprints. Later, a run that recorded the step would have one.
+        if "framework" not in about:
+            return True
+        return self.is_named_as_ours and not any(launch.reaches(self.step) for launch in earlier)

@@ -1,0 +1,39 @@
+"""`grad` and `applied_grad`."""
+
+from ...measure.parameters import add_gate_norms
+from ...measure.statistics import summarize
+from ...store.writer import RunWriter
+from ..events import Quantity, Sample
+from .cosines import GradientCopy
+from .parameters import Chosen
+
+
+class Gradients(Quantity):
+    name = "gradients"
+
+    def __init__(self, chosen: Chosen, copy: GradientCopy) -> None:
+        self._chosen = chosen
+        self._copy = copy
+
+    def is_due(self, sample: Sample) -> bool:
+        was_read = sample.summaries is not None
+        return was_read if sample.due.statistics or sample.due.histograms else sample.due.tensors
+
+    def on_gradients(self, sample: Sample, writer: RunWriter) -> None:
+        chosen, gradients, measurement = self._chosen, sample.gradients, None
+        if sample.summaries is not None and gradients:
+            measurement = chosen.measurement(sample, gradients, sample.summaries)
+            if sample.due.statistics and self._copy.step == sample.row.step - 1:
+                cosines = self._copy.cosines(measurement, gradients, sample.norms)
+                measurement.stats["cosine_prev"] = cosines
+            if sample.due.statistics:
+                add_gate_norms(measurement, gradients, chosen.gates)
+        chosen.write(sample, writer, "grad", measurement, gradients)
+
+    def on_applied(self, sample: Sample, writer: RunWriter) -> None:
+        """Read anew: edits, clipping and a fork's own optimizer may all have changed them."""
+        gradients, measurement = sample.gradients, None
+        if sample.summaries is not None and gradients:
+            summaries = summarize(list(gradients.values()), sample.due.histograms)
+            measurement = self._chosen.measurement(sample, gradients, summaries)
+        self._chosen.write(sample, writer, "applied_grad", measurement, gradients)
