@@ -2,19 +2,18 @@ import os
 
 # One thread, set before torch loads: a process that has used OpenMP's pool cannot fork safely.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Nor can one that has met a GPU. The CUDA tests start new processes, and show it to those.
+os.environ["GRADLOG_TEST_GPUS"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
 
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
-import torch
-
-from onmt_gradlog.measure.statistics import summarize
-from tests.support.project import Project  # noqa: E402
-
-summarize([torch.ones(1)])
+from tests.support.workspace import Workspace  # noqa: E402
 
 
 @pytest.fixture
-def project(tmp_path):
-    return Project(tmp_path)
+def workspace(tmp_path):
+    return Workspace(tmp_path)

@@ -112,7 +112,7 @@ class ParameterRules:
                 name for name in self._silent if name not in expected
             ],
             f"{self._framework} itself builds that layer for these options and never uses it, so "
-            "there is nothing to mend.": expected,
+            "the cause is not in your data or your code.": expected,
         }
         for reason, names in reasons.items():
             if names:

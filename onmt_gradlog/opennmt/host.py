@@ -70,10 +70,7 @@ def _never_used(model: Any) -> list[str]:
     """Globs of what OpenNMT builds for `copy_attn`, `coverage_attn` and ggnn, and leaves idle."""
     idle = ["decoder.copy_attn.linear_out.*", "decoder.attn.linear_cover.*"]
     is_graph = type(getattr(model, "encoder", None)).__name__ == "GGNNEncoder"
-    return (
-        idle
-        + ["encoder.propogator.*", "encoder.in_*", "encoder.out*", "encoder.bridge.*"] * is_graph
-    )
+    return idle + ["encoder.in_*", "encoder.out_*", "encoder.embed.*"] * is_graph
 
 
 def _origins(only_corpus: str | None, stride: int, batch: Any) -> list[Origin] | None:

@@ -8,13 +8,15 @@ import stat
 import threading
 import time
 import zipfile
+from pkgutil import resolve_name
 
 import pytest
+import torch
 
 from onmt_gradlog import open_run
 from tests.support import events
-from tests.support.plant import gradient_hook, on_trainer, one_nan
-from tests.support.project import EVERY_STEP, SWITCHES
+from tests.support.plant import gradient_hook, on_trainer, one_nan, together
+from tests.support.workspace import EVERY_STEP, PROBES, SWITCHES
 
 ENDLESS = {"train_steps": 100_000, "report_every": 1}
 
@@ -214,3 +216,78 @@ def test_files_follow_the_umask(project, umask):
     )
     for path in [*(project / "model_gradlog").rglob("*"), project / "model_step_3.pt.edits"]:
         assert stat.S_IMODE(path.stat().st_mode) == (0o777 if path.is_dir() else 0o666) & ~umask
+
+
+def run_out_of_memory_in(place, steps):
+    """In our own code: `place` is a function of the package, as "module:name"."""
+
+    def change(trainer):
+        home, _, name = place.rpartition(":" if "." not in place.partition(":")[2] else ".")
+        home = resolve_name(f"onmt_gradlog.{home}")
+        plain = getattr(home, name)
+
+        def failing(*args, **kwargs):
+            if trainer.optim.training_step in steps:
+                raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
+            return plain(*args, **kwargs)
+
+        setattr(home, name, failing)
+
+    return on_trainer(change)
+
+
+@pytest.mark.parametrize(
+    ("place", "lost"),
+    [
+        ("capture.tape:Tape._copy", {"state", "probe"}),
+        ("training.step:summarize", {"grad", "applied_grad"}),
+        ("training.quantities.updates:copy_and_summarize", {"weight", "update"}),
+    ],
+)
+def test_running_out_of_memory_ourselves_costs_one_sample(project, place, lost):
+    result = project.train(**EVERY_STEP, **PROBES, prepare=run_out_of_memory_in(place, [2]))
+    project.stock()
+    project.assert_same_weights()
+    assert (
+        len(result.lines("WARNING"))
+        == len(result.lines("lost one sample"))
+        == 1 + ("probe" in lost)
+    )
+    kinds = project.run().scalars().groupby("step")["kind"].agg(set)
+    assert kinds[1] - kinds[2] == lost
+    assert kinds[3] == kinds[1]
+
+
+def test_a_failure_that_lasts_ends_that_quantity_alone(project):
+    planted = run_out_of_memory_in("capture.tape:Tape._copy", range(2, 9))
+    result = project.train(**EVERY_STEP, train_steps=6, prepare=planted)
+    assert len(result.lines("WARNING")) == 2
+    assert result.lines("stopped recording states, after 3 failures in a row")
+    assert (project.run().state_steps, project.run().tensor_steps[-1]) == ([1], 6)
+
+
+@pytest.mark.parametrize("breaks_the_replay", [False, True])
+def test_no_failure_in_explaining_a_fault_changes_what_is_done(project, breaks_the_replay):
+    planted = [on_trainer(gradient_hook("generator.bias", [3], one_nan))]
+    planted += [
+        run_out_of_memory_in("analysis.adapter:Vocabulary.sentences", [3])
+    ] * breaks_the_replay
+    keys = {"default_specials": ["<unk>", "<s>", "</s>"]}
+    project.train(**EVERY_STEP, **keys, prepare=together(*planted), expect=3)
+    project.stock(**keys, train_steps=2)
+    project.assert_same_weights(step=2)
+    run = project.run()
+    assert ("could not be replayed" in run.findings()[0].message) == breaks_the_replay
+    assert all((" ".join(s.src), " ".join(s.tgt[:-1])) in project.pairs for s in run.sentences(2))
+
+
+def test_many_probes_are_streamed_with_a_forecast(project):
+    project.write_corpus("probe", project.pairs + project.pairs[:9])
+    assert project.train(log_hidden_states=True, **PROBES).lines("73 probe lines took")
+    run = project.run()
+    assert [sentence.line for sentence in run.sentences(1, "probe")] == list(range(1, 74))
+    assert len(list(run.path.glob("*/sentences/1.probe.*"))) == 3
+    pooled = torch.cat([s.states["decoder.l0.c"] for s in run.sentences(1, "probe")])
+    assert run.scalars("probe", "decoder.l0.c", "std")["value"].item() == pytest.approx(
+        pooled.std(correction=0).item()
+    )

@@ -2,14 +2,17 @@
 
 import itertools
 import json
+import resource
+from pathlib import Path
 
 import onmt.bin.build_vocab
 import pytest
 
 from onmt_gradlog.opennmt import release
 from onmt_gradlog.options import TABLE
-from tests.support.plant import on_trainer
+from tests.support.plant import forked_workers, on_trainer
 from tests.support.project import SIZE_KEY, VERSION
+from tests.support.workspace import SWITCHES
 
 
 def with_lines(project, lines, *flags, expect=0, **keys):
@@ -233,5 +236,60 @@ def test_a_blank_token_in_the_vocabulary_is_passed_over(project):
 
 
 def test_another_release_gets_a_warning(project):
-    result = project.train(log_gradients=True, prepare=lambda: setattr(release, "NAME", "3.3.0"))
-    assert result.lines("not tested with OpenNMT-py 3.3.0")
+    result = project.train(log_gradients=True, prepare=lambda: setattr(release, "NAME", "3.0.1"))
+    assert result.lines("not tested with OpenNMT-py 3.0.1")
+
+
+def under_a_memory_cap():
+    mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (mapped + (1 << 30),) * 2)
+
+
+ALIASES = "a0: &a0 [x, x, x, x, x, x, x, x, x, x]\n" + "".join(
+    f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 10)}]\n" for n in range(9)
+)
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        pytest.param("x: " + "[" * 3000 + "]" * 3000, "nested past the limit of 40", id="deep"),
+        pytest.param("gradlog_edits: &x [*x]", "nested past the limit of 40", id="endless"),
+        pytest.param(ALIASES + "gradlog_edits: *a9", "expands past the limit", id="aliases"),
+        pytest.param("# " + "x" * 200_000, "too large for a config", id="huge"),
+        ("gradlog_edits: [{use: autoclip, 2024-01-01: 1}]", "2024-01-01 is not a key of an edit"),
+        ("gradlog_edits: [{use: autoclip, options: {2024-01-01: 1}}]", "options do not fit"),
+        ("gradlog_edits: [{use: grokfast, history: 50000}]", "GB of host memory"),
+        ("encoder_type: transformer\ndecoder_type: transformer\nheads: 3", "heads (3) must divide"),
+    ],
+)
+def test_extreme_input_exits_2_under_a_memory_cap(project, lines, message):
+    project.write("model.yaml", project.read(project.config()) + lines + "\n")
+    assert (
+        project.launch("-config", "model.yaml", prepare=under_a_memory_cap).wait(2).lines(message)
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "workers"), [("train.tgt", 0), ("train.tgt", 1), ("vocab.tgt", 0)]
+)
+def test_a_latin_1_file_is_named(project, name, workers):
+    (project / name).write_bytes(project.read(name).encode("latin-1"))
+    result = project.train(num_workers=workers, prepare=forked_workers, expect=2)
+    assert "is not UTF-8" in result.lines(f"{name}, line ")[0]
+
+
+def test_a_secret_under_a_key_of_its_own_reaches_neither_the_folder_nor_the_page(project):
+    corpus = {"path_src": "train.src", "path_tgt": "train.tgt", "s3_key": "hunter2"}
+    project.train(
+        **SWITCHES, wandb_api_key="hunter2", tracker={"key": "hunter2"}, data={"c": corpus}
+    )
+    project.command("report", "model_gradlog")
+    run = project.run()
+    assert (run.info["config"]["data.c.path_src"], run.info["config"]["hidden_size"]) == (
+        "train.src",
+        16,
+    )
+    assert not any(
+        b"hunter2" in path.read_bytes() for path in run.path.rglob("*") if path.is_file()
+    )

@@ -8,7 +8,8 @@ import torch
 
 from onmt_gradlog import open_run
 from tests.support import slow
-from tests.support.project import EVERY_STEP, MODELS, PROBES
+from tests.support.project import MODELS
+from tests.support.workspace import EVERY_STEP, PROBES
 
 pytestmark = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a CUDA device")
 

@@ -1,15 +1,26 @@
 """Two real gloo ranks on loopback."""
 
 import os
+import signal
 import subprocess
 import sys
-import uuid
 
 import pytest
 import torch
+from torch import distributed
 
+from tests.support.plant import (
+    TWO_RANKS,
+    gradient_hook,
+    loss_scaler,
+    needs_cpu_scaler,
+    on_rank,
+    one_nan,
+    spy,
+    two_ranks,
+)
 from tests.support.process import Result
-from tests.support.project import EVERY_STEP, ROOT
+from tests.support.workspace import EVERY_STEP, ROOT
 
 EDITS = """
 import torch
@@ -24,35 +35,16 @@ def fail(grads, context):
 """
 
 
-def two_ranks(project, scene, expect=0, **keys):
-    project.write("own.py", EDITS)
-    name = "model" if scene.startswith("ours") else "stock"
-    config = project.config(name, world_size=2, gpu_ranks=[0, 1], gpu_backend="gloo", **keys)
-    environment = {
-        "SCENE": scene,
-        "RENDEZVOUS": str(uuid.uuid4()),
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)])),
-    }
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.support.two_ranks", "-config", config],
-        cwd=project.folder,
-        env=os.environ | environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        timeout=240,
-    )
-    assert done.returncode == expect, done.stdout[-6000:]
-    if expect in (2, 3):
-        assert "Traceback" not in done.stdout
-        assert f"RANK CODES [{expect}, {expect}]" in done.stdout
-    return Result(done.returncode, done.stdout)
+def save_weights(trainer):
+    def save(*_):
+        torch.save(dict(trainer.model.named_parameters()), f"rank-{distributed.get_rank()}.pt")
+
+    trainer.optim._optimizer.register_step_post_hook(save)
 
 
 def test_one_writer_records_the_gradient_after_the_all_reduce(project):
-    result = two_ranks(project, "ours none", **EVERY_STEP, accum_count=2)
-    two_ranks(project, "stock none", accum_count=2)
+    result = project.train(**EVERY_STEP, **TWO_RANKS, accum_count=2, prepare=two_ranks())
+    project.stock(**TWO_RANKS, accum_count=2, prepare=two_ranks(on_rank(0, spy("spy.pt"))))
     project.assert_same_weights()
     run = project.run()
     assert len(result.lines("gradlog records to")) == len(list(run.path.glob("launch*"))) == 1
@@ -63,28 +55,80 @@ def test_one_writer_records_the_gradient_after_the_all_reduce(project):
 
 
 def test_edits_and_skips_are_the_same_on_all_ranks(project):
+    project.write("own.py", EDITS)
     edits = [{"use": "own.py:noise"}, {"use": "autoclip"}]
-    two_ranks(project, "ours nan", gradlog_edits=edits, gradlog_on_nonfinite="skip")
-    first, second = (torch.load(project / f"ours-rank-{rank}.pt") for rank in (0, 1))
+    nan = on_rank(1, gradient_hook("encoder.rnn.bias_ih_l0", [2], one_nan))
+    project.train(
+        **TWO_RANKS,
+        gradlog_edits=edits,
+        gradlog_on_nonfinite="skip",
+        prepare=two_ranks(nan, save_weights),
+    )
+    first, second = (torch.load(project / f"rank-{rank}.pt") for rank in (0, 1))
     torch.testing.assert_close(first, second, atol=0, rtol=0)
     assert project.run().steps()["skipped"].tolist() == [False, True, False]
 
 
 @pytest.mark.core
+@pytest.mark.slow
 def test_a_nan_on_one_rank_stops_all_with_3(project):
-    result = two_ranks(project, "ours nan", log_gradients=True, expect=3)
+    """The one test whose ranks are spawned, as they are for users. The others fork, for speed."""
+    config = project.config(**TWO_RANKS, log_gradients=True)
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.support.two_ranks", "-config", config],
+        cwd=project.folder,
+        env=os.environ | {"RENDEZVOUS": "rendezvous", "PYTHONPATH": path},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=240,
+    )
+    result = Result(done.returncode, done.stdout)
+    assert result.code == 3, result.log[-6000:]
+    assert result.lines("RANK CODES [3, 3]")
+    assert not result.lines("Traceback")
     assert len(result.lines("The last finite weights are in model_step_1.pt")) == 1
     assert all(weight.isfinite().all() for weight in project.weights(step=1).values())
     assert [(f.step, f.name) for f in project.run().findings()] == [(2, "encoder.rnn.bias_ih_l0")]
 
 
 def test_a_mistake_that_one_rank_meets_stops_all_with_2(project):
-    result = two_ranks(project, "ours none", log_gradients=True, gradlog_dir="train.src", expect=2)
+    project.write("own.py", EDITS)
+    keys = {**TWO_RANKS, "prepare": two_ranks(), "expect": 2}
+    result = project.train(log_gradients=True, gradlog_dir="train.src", **keys)
     assert len(result.lines("train.src is a file")) == 1
-    result = two_ranks(project, "ours none", gradlog_edits=[{"use": "own.py:fail"}], expect=2)
+    result = project.train(gradlog_edits=[{"use": "own.py:fail"}], **keys)
     assert result.lines("failed at step 2")[0].endswith("AssertionError: only here")
 
 
 def test_a_rank_that_dies_fails_the_parent(project):
-    two_ranks(project, "ours death", log_gradients=True, expect=1)
+    def die(trainer):
+        def at_step_2(*_):
+            if trainer.optim.training_step == 2:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        trainer.optim._optimizer.register_step_pre_hook(at_step_2)
+
+    project.train(**TWO_RANKS, log_gradients=True, prepare=two_ranks(on_rank(1, die)), expect=1)
     assert project.run().steps()["step"].tolist() == [1, 2]
+
+
+@needs_cpu_scaler
+def test_a_bad_loss_on_another_rank_is_found_under_a_scaler(project):
+    def spoil(trainer):
+        def at_step_2(module, args, output):
+            return output * float("nan") if trainer.optim.training_step == 2 else output
+
+        trainer.model.generator.register_forward_hook(at_step_2)
+
+    project.train(
+        **TWO_RANKS, log_gradients=True, prepare=two_ranks(loss_scaler(8.0), on_rank(1, spoil))
+    )
+    run = project.run()
+    (finding,) = run.findings()
+    assert (finding.rule, finding.step, finding.name) == ("nonfinite", 2, "generator")
+    assert "on rank 1" in finding.message
+    assert len(finding.lines) == 5
+    assert not {line for _, line, _ in finding.lines} & set(run.batch(2)["line"])
+    assert run.steps()["skipped"].tolist() == [False, True, False]

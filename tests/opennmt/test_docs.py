@@ -12,7 +12,7 @@ from onmt_gradlog import open_run
 from onmt_gradlog.options import TABLE
 from tests.support.plant import gradient_hook, on_trainer, one_nan
 from tests.support.process import Process
-from tests.support.project import ROOT
+from tests.support.workspace import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from onmt_gradlog import open_run
-from tests.support.project import ROOT
+from tests.support.workspace import ROOT
 
 pytestmark = pytest.mark.skipif(
     not (Path(os.environ.get("GRADLOG_VENV", ROOT / ".venv")) / "bin/onmt-gradlog").exists(),

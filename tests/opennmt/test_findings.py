@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from tests.support.plant import gradient_hook, on_model, on_trainer
-from tests.support.project import SWITCHES
+from tests.support.workspace import SWITCHES
 
 WATCHED = {**SWITCHES, "gradlog_state_every": 2, "optim": "adam", "learning_rate": 0.01}
 
@@ -141,3 +141,90 @@ def test_batch_dropped(project, accum_count):
     assert run.steps()["skipped"].tolist() == [False, accum_count == 1, False]
     if accum_count == 2:
         assert sum(len(s.tgt) for s in run.sentences(2)) == run.steps()["tokens"][1] > 0
+
+
+def message(project, rule):
+    return next(finding.message for finding in project.run().findings() if finding.rule == rule)
+
+
+def test_a_slow_climb_is_diverging(project):
+    def drift(trainer):
+        def raise_a_bias(*_):
+            trainer.model.generator.bias.data[0] += 0.25 * (trainer.optim.training_step > 15)
+
+        trainer.optim._optimizer.register_step_post_hook(raise_a_bias)
+
+    keys = {
+        "train_steps": 70,
+        "log_hidden_states": False,
+        "decay_method": "noam",
+        "warmup_steps": 1000,
+    }
+    ((step, name),) = findings(project, "diverging", prepare=on_trainer(drift), **keys)
+    steps = project.run().steps()
+    medians = steps["loss"].rolling(10).median()
+    assert (name, step) == ("loss", 1 + (medians > 2 * medians.min()).idxmax())
+    assert f"best of {medians.min():.3g} at step {medians.idxmin() + 1} " in message(
+        project, "diverging"
+    )
+    assert f"now {steps['learning_rate'][step - 1]:.3g}" in message(project, "diverging")
+    assert "raise warmup_steps" in message(project, "diverging")
+    assert [finding.rule for finding in project.run().findings()] == ["diverging"]
+
+
+@pytest.mark.parametrize(("earlier", "expected"), [(1, [7]), (100, [])])
+def test_the_rules_continue_from_the_recorded_steps(project, earlier, expected):
+    def scaled(steps, factor):
+        return on_trainer(gradient_hook("generator.weight", steps, lambda grad: grad * factor))
+
+    project.train(**WATCHED, train_steps=6, prepare=scaled(range(7), earlier))
+    resume = {"train_from": "model_step_6.pt", "train_steps": 14}
+    found = findings(project, "spike", prepare=scaled([7, 14], 100), **resume)
+    assert [step for step, _ in found] == expected
+
+
+def test_huge_starting_weights_are_found_at_step_1_and_the_advice_fits(project):
+    keys = {"param_init": 8, "train_steps": 50, "log_hidden_states": False, "hidden_size": 64}
+    assert findings(project, "exploding", **keys) == [(1, "model")]
+    for rule in ("exploding", "always_clipped"):
+        assert "lower param_init from 8" in message(project, rule).lower()
+    assert "Raise max_grad_norm" not in message(project, "always_clipped")
+
+
+GRAPH = {
+    "encoder_type": "ggnn",
+    "state_dim": 16,
+    "n_node": 10,
+    "n_edge_types": 2,
+    "n_steps": 2,
+    "layers": 2,
+}
+
+
+@pytest.mark.parametrize("keys", [{"copy_attn": True}, {"coverage_attn": True}, GRAPH], ids=str)
+def test_a_layer_that_opennmt_never_uses_is_not_the_users_to_find(project, keys):
+    if keys is GRAPH:
+        project.write("vocab.src", "".join(f"{w}\t1\n" for w in [*"a,", "<EOT>", *"0123456789"]))
+        project.write_corpus("train", [("a a <EOT> 0 <EOT> 0 1 , 1 0", "A B")] * 64)
+        keys = keys | {
+            "batch_size": 10,
+            "src_word_vec_size": 8,
+            "src_ggnn_size": 32,
+            "word_vec_size": None,
+            "tgt_word_vec_size": 16,
+            "bridge": True,
+        }
+    assert len(findings(project, "no_gradient", **keys, log_hidden_states=False)) == 1
+    assert "OpenNMT-py itself builds that layer" in message(project, "no_gradient")
+
+
+def test_out_of_memory_in_the_backward_pass_applies_a_part(project):
+    def fail(grad):
+        raise RuntimeError("CUDA out of memory")
+
+    planted = on_trainer(gradient_hook("decoder.attn.linear_in.weight", [2], fail))
+    assert findings(project, "batch_dropped", prepare=planted) == [(2, "backward")]
+    assert "applied a partial gradient" in message(project, "batch_dropped")
+    updates = project.run().scalars("grad", stat="norm", level="layer").query("step == 2")["name"]
+    assert "generator" in set(updates)
+    assert "encoder.l0" not in set(updates)

@@ -13,7 +13,8 @@ import torch
 from onmt_gradlog.opennmt import GradlogTrainer
 from tests.support.plant import on_trainer
 from tests.support.process import Result
-from tests.support.project import EVERY_STEP, ROOT, SWITCHES, release_folder
+from tests.support.project import release_folder
+from tests.support.workspace import EVERY_STEP, ROOT, SWITCHES
 
 PATCHES = sorted(path.stem for path in (ROOT / "patches").glob("*.patch"))
 HIDE_US = "import sys; sys.modules['onmt_gradlog'] = None\n"

@@ -90,7 +90,9 @@ def test_the_replay_finds_the_module_and_the_micro_batch(project, model, directi
     assert finding.step == 2
     assert f"the first to go bad was the {direction} output of {name} (" in finding.message
     sources = [
-        line.split(" => ")[0].split() for line in finding.message.split("\n") if "=>" in line
+        line.split(": ")[1].split(" => ")[0].split()
+        for line in finding.message.split("\n")
+        if "=>" in line
     ]
     assert len(sources) <= 5
     assert result.lines("LENGTH") == [f"LENGTH {max(map(len, sources))}"]

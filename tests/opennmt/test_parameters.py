@@ -7,7 +7,7 @@ import torch
 from onmt_gradlog import open_run
 from tests.support import events, slow
 from tests.support.plant import loss_scaler, needs_cpu_scaler, on_trainer, spy
-from tests.support.project import EVERY_STEP, SWITCHES
+from tests.support.workspace import EVERY_STEP, SWITCHES
 
 KINDS = ("grad", "applied_grad", "update", "weight")
 GROUPS = ("model", "encoder", "decoder", "generator", "encoder.rnn", "decoder.rnn")
@@ -203,7 +203,14 @@ def test_tensorboard_holds_what_open_run_does(project):
     curves = "norm rms ratio cosine_prev cosine_grad saturated_low saturated_high entropy"
     scalars = run.scalars().query(f"stat in {curves.split()}")
     tags = scalars["kind"] + "_" + scalars["stat"] + "/" + scalars["name"]
-    assert set(board.Tags()["scalars"]) == set(tags)
+    steps, ratio = run.steps(), run.scalars("update", "model", "ratio")["value"]
+    overview = {name: steps[name] for name in ("loss", "grad_norm", "learning_rate", "clip_factor")}
+    overview = {
+        f"0_overview/{name}": own for name, own in (overview | {"update_ratio": ratio}).items()
+    }
+    assert set(board.Tags()["scalars"]) == {*tags, *overview}
+    for tag, values in overview.items():
+        assert [event.value for event in board.Scalars(tag)] == pytest.approx(values.tolist())
     for tag, rows in scalars.groupby(tags):
         assert [event.step for event in board.Scalars(tag)] == rows["step"].tolist()
         assert [event.value for event in board.Scalars(tag)] == pytest.approx(

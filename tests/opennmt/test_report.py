@@ -13,7 +13,7 @@ from selenium.webdriver.support.select import Select
 from onmt_gradlog import open_run, watch
 from onmt_gradlog.report.page import render
 from tests.support.plant import gradient_hook, on_trainer, one_nan
-from tests.support.project import EVERY_STEP, PROBES
+from tests.support.workspace import EVERY_STEP, PROBES
 
 SECTIONS = ["findings", "curves", "grad-norms", "update-ratios", "flow", "saturation", "viewer"]
 

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from tests.support import slow
 from tests.support.plant import on_trainer
-from tests.support.project import EVERY_STEP, MODELS, PROBES, VERSION, Project, models
+from tests.support.project import MODELS, VERSION, Project, models
+from tests.support.workspace import EVERY_STEP, PROBES
 
 STATES = {"log_hidden_states": True, "gradlog_state_every": 1, "gradlog_sentences": "all"}
 
@@ -259,7 +260,10 @@ def test_an_encoder_without_layers_says_what_it_lacks(project):
     result = project.train(**STATES, **MODELS["mean"])
     assert len(result.lines("MeanEncoder gives encoder.output only")) == 1
     names = project.run().sentences(1)[0].states
-    assert [name for name in names if name.startswith("encoder")] == ["encoder.output"]
+    assert [name for name in names if name.startswith("encoder")] == [
+        "encoder.output",
+        "encoder.embedding",
+    ]
 
 
 def test_no_hook_is_there_on_other_steps_or_in_validation(project):

@@ -9,13 +9,14 @@ import pyonmttok
 import pytest
 import sentencepiece
 import torch
-from onmt.utils.parse import ArgumentParser
 
 import onmt_gradlog
 from onmt_gradlog import open_run, trace
 from onmt_gradlog.opennmt import release
 from tests.support import slow
-from tests.support.project import MODELS, PROBES, VERSION, Project, models, sentence_pairs
+from tests.support.plain_model import Plain
+from tests.support.project import MODELS, VERSION, Project, models
+from tests.support.workspace import PROBES, sentence_pairs
 
 SOURCES, TARGETS = map(list, zip(*sentence_pairs(9, seed=5), strict=True))
 SOURCES[2], TARGETS[2] = "a unseen b", "unseen A unbekannt"
@@ -35,24 +36,6 @@ def run_trace(project, output, *flags, src="in.src", model="model_step_3.pt", ex
     return project.command(
         "trace", "-model", model, "-src", src, "-output", output, *flags, expect=expect
     )
-
-
-class Plain:
-    """The checkpoint's model with nothing of ours in its pass, one sentence at a time."""
-
-    def __init__(self, project):
-        saved = project.checkpoint()
-        self.opt, self.weights = ArgumentParser.ckpt_model_opts(saved["opt"]), project.weights()
-        self.vocabs = release.checkpoint_vocabularies(saved)
-        self.model = release.empty_model(self.opt, self.vocabs).eval()
-        self.criterion = release.training_loss(self.opt, self.model, self.vocabs)
-
-    def forward(self, source, target):
-        # Loaded each time, since a CNN's averages drift with every pass.
-        torch.nn.Module.load_state_dict(self.model, self.weights)
-        example = {"src": source.split(), "tgt": target.split()}
-        batch = release.make_batch([example], self.vocabs, self.opt.copy_attn, torch.device("cpu"))
-        return batch, self.model(*release.model_inputs(batch))
 
 
 @pytest.mark.parametrize("model", models())
@@ -258,7 +241,13 @@ def test_text_as_people_save_it(trained, tmp_path, spoil):
     ("content", "flags", "message"),
     [
         ("a\nb ä\n".encode("latin-1"), [], "line 2: byte 0xe4 is not UTF-8"),
-        ("a\n".encode("utf-16"), [], "line 1: UTF-16"),
+        ("a\n".encode("utf-16"), [], "line 1: byte 0xff is not UTF-8"),
+        ("a\n".encode("utf-16-le"), [], "line 1: a NUL character"),
+        pytest.param(b"a\n" * 9000 + b"\xe4", [], "line 9001: byte 0xe4", id="late-byte"),
+        pytest.param(b"a " * 5_000_000, [], "line 1: past the limit of 100,000", id="long-line"),
+        pytest.param(
+            b"a " + b"b" * 1001, [], "a token is past the limit of 1,000", id="long-token"
+        ),
         (b"a\nb\n", ["-tgt", "in.tgt"], "has 2 lines and in.tgt has 9"),
         (b"a\n" + b"b " * 1025, [], "line 2: 1,025 tokens, past the limit of 1,024"),
         (b"", [], "is empty"),

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support.project import EVERY_STEP, MODELS, PROBES, TRANSFORMER, VERSION, models
+from tests.support.project import MODELS, TRANSFORMER, VERSION, models
+from tests.support.workspace import EVERY_STEP, PROBES
 
 EVERYTHING = {**EVERY_STEP, **PROBES, "gradlog_cosines": True}
 

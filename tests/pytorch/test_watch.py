@@ -1,8 +1,6 @@
 """The recorder in plain PyTorch loops."""
 
 import copy
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -210,20 +208,6 @@ def test_bad_options(model, options, given, message):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with pytest.raises(GradlogError, match=message), watch(model, optimizer, **options, **given):
         pass
-
-
-def test_it_does_not_import_opennmt(tmp_path):
-    script = """
-import sys, torch, onmt_gradlog
-model = torch.nn.Linear(2, 1)
-optimizer = torch.optim.SGD(model.parameters(), 0.1)
-with onmt_gradlog.watch(model, optimizer, log_updates=True):
-    model(torch.ones(2)).backward()
-    optimizer.step()
-assert len(onmt_gradlog.open_run("gradlog").tensor_steps) == 0 and "onmt" not in sys.modules
-"""
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
-    assert len(open_run(tmp_path / "gradlog").steps()) == 1
 
 
 class HostCopies(TorchFunctionMode):

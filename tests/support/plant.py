@@ -1,46 +1,55 @@
 """Ways to reach into a training process before it starts, to watch it or to break it."""
 
-import onmt.train_single
+import multiprocessing
+import os
+import sys
+import uuid
+
 import pytest
 import torch
-from onmt.utils.optimizers import Optimizer
+from torch import distributed
+
+from tests.support.far_device import DEVICE, far_device
 
 needs_cpu_scaler = pytest.mark.skipif(
     not hasattr(torch.amp, "GradScaler"), reason="a GradScaler on the CPU needs torch 2.3"
 )
+_KEPT = []  # Contexts that last as long as the process.
+
+
+def _homes():
+    return [sys.modules[n] for n in ("onmt.train_single", "eole.train_single") if n in sys.modules]
+
+
+def _after(name, changes):
+    def wrapped(build):
+        def built(*args, **kwargs):
+            result = build(*args, **kwargs)
+            for change in changes:
+                change(result)
+            return result
+
+        return built
+
+    def prepare():
+        for home in (home for home in _homes() if hasattr(home, name)):
+            setattr(home, name, wrapped(getattr(home, name)))
+
+    return prepare
 
 
 def on_trainer(*changes):
-    """A `prepare` function that calls each `change(trainer)` on the trainer that OpenNMT builds."""
-
-    def prepare():
-        build = onmt.train_single.build_trainer
-
-        def build_trainer(*args, **kwargs):
-            trainer = build(*args, **kwargs)
-            for change in changes:
-                change(trainer)
-            return trainer
-
-        onmt.train_single.build_trainer = build_trainer
-
-    return prepare
+    """A `prepare` function that calls each `change(trainer)` on the trainer that is built."""
+    return _after("build_trainer", changes)
 
 
 def on_model(change):
-    """The same for the model, before the optimizer is built."""
+    """The same for OpenNMT's model, before the optimizer is built."""
+    return _after("build_model", [change])
 
-    def prepare():
-        build = onmt.train_single.build_model
 
-        def build_model(*args, **kwargs):
-            model = build(*args, **kwargs)
-            change(model)
-            return model
-
-        onmt.train_single.build_model = build_model
-
-    return prepare
+def together(*prepares):
+    return lambda: [prepare() for prepare in prepares]
 
 
 def gradient_hook(name, steps, spoil):
@@ -65,6 +74,103 @@ def loss_scaler(scale):
     return change
 
 
+def real_fp16(scale=2.0**16):
+    """OpenNMT's own autocast is CUDA's, which does nothing here."""
+
+    def change(trainer):
+        loss_scaler(scale)(trainer)
+        torch.backends.mkldnn.enabled = False  # Its LSTM has no fp16 on most processors.
+        torch.cuda.amp.autocast = lambda enabled: torch.autocast("cpu", torch.float16, enabled)
+
+    return change
+
+
+def on_far_device():
+    """A `prepare` function. OpenNMT's model and batches move there, as they would to a GPU."""
+
+    def move(trainer):  # Not sooner, since OpenNMT builds its layers on the true `meta` device.
+        _KEPT.append(context := far_device())
+        _KEPT.append(context.__enter__())
+        trainer.model.to(DEVICE)
+
+    on_trainer(move)()
+    # CUDA's kernel takes a causal mask together with is_causal, and torch's general one does not.
+    attention = sys.modules["onmt.modules.multi_headed_attn"]
+    fused = attention.scaled_dot_product_attention
+    attention.scaled_dot_product_attention = lambda *args, is_causal: fused(*args)
+    home = sys.modules["onmt.train_single"]
+    build = home.build_dynamic_dataset_iter
+
+    class Moved:
+        def __init__(self, batches):
+            self.batches = batches
+
+        def __iter__(self):
+            for batch, bucket in self.batches:
+                yield (
+                    {k: v.to(DEVICE) if torch.is_tensor(v) else v for k, v in batch.items()},
+                    bucket,
+                )
+
+    home.build_dynamic_dataset_iter = lambda *a, **k: (own := build(*a, **k)) and Moved(own)
+
+
+def the_far_device():
+    return _KEPT[-1]
+
+
+def forked_workers():
+    """A `prepare` function. Spawned ranks and data loaders would each import everything again."""
+    get_context = multiprocessing.get_context
+    torch.multiprocessing.get_context = lambda method=None: get_context("fork")
+
+
+def _gathered(value):
+    values = [None] * distributed.get_world_size()
+    distributed.all_gather_object(values, value)
+    return values
+
+
+def gloo_ranks(rendezvous=None):
+    """A `prepare` function. The framework's own launch then runs its "GPU" ranks on the CPU."""
+    torch.cuda.set_device = lambda device: None
+    torch.cuda.current_device = lambda: "cpu"
+    torch.cuda.ByteTensor = torch.ByteTensor
+    torch.Tensor.cuda = lambda tensor, *args, **kwargs: tensor
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("onmt.", "eole.")) and "use_gpu" in vars(module):
+            module.use_gpu = lambda opt: False
+        if name == "eole.trainer":  # Its own keeps a buffer on the GPU.
+            module.all_gather_list = _gathered
+        if name.startswith("eole.") and "get_device" in vars(module):
+            module.get_device = lambda *args, **kwargs: torch.device("cpu")
+    for home in _homes():
+        if hasattr(home, "IterOnDevice"):
+            home.IterOnDevice.batch_to_device = staticmethod(lambda batch, device: None)
+        else:
+            build = home.build_dynamic_dataset_iter
+            home.build_dynamic_dataset_iter = lambda *a, build=build, **k: build(
+                *a, **k | {"device_id": -1}
+            )
+
+    join, place = distributed.init_process_group, os.path.abspath(rendezvous or str(uuid.uuid4()))
+    own = {"init_method": f"file://{place}", "backend": "gloo", "device_id": None}
+    distributed.init_process_group = lambda **k: join(
+        **k | {key: v for key, v in own.items() if v or key in k}
+    )
+
+
+TWO_RANKS = {"world_size": 2, "gpu_ranks": [0, 1], "gpu_backend": "gloo"}
+
+
+def two_ranks(*changes):
+    return together(forked_workers, gloo_ranks, on_trainer(*changes))
+
+
+def on_rank(rank, change):
+    return lambda trainer: change(trainer) if distributed.get_rank() == rank else None
+
+
 def spy(path):
     """Saves every step's four kinds as plain torch sees them, by step and "<kind>/<name>"."""
 
@@ -86,7 +192,7 @@ def spy(path):
         def step():
             now = seen[optim.training_step] = grads("grad", named.values())
             now |= {f"weight/{name}": p.detach().clone() for name, p in named.items()}
-            Optimizer.step(optim)
+            type(optim).step(optim)
             now |= {f"update/{n}": p.detach() - now[f"weight/{n}"] for n, p in named.items()}
             now["lr"] = torch.tensor(optim._optimizer.param_groups[0]["lr"], dtype=torch.float64)
             torch.save(seen, path)

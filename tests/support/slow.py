@@ -48,11 +48,13 @@ def by_name(scalars):
     return dict(found)
 
 
-def cell(weights, x, state):
+def cell(module, weights, x, state):
     """One step of one sentence, from the equations in torch's documentation."""
-    w_ih, w_hh, b_ih, b_hh = weights
+    w_ih, w_hh, b_ih, b_hh = weights if module.bias else [*weights[:2], 0, 0]
     from_x, from_h = w_ih @ x + b_ih, w_hh @ state["h"] + b_hh
-    if "c" in state:
+    if isinstance(module, nn.RNN | nn.RNNCell):
+        new = {"h": getattr(torch, module.nonlinearity)(from_x + from_h)}
+    elif "c" in state:
         i, f, g, o = (from_x + from_h).chunk(4)
         i, f, g, o = i.sigmoid(), f.sigmoid(), g.tanh(), o.sigmoid()
         c = f * state["c"] + i * g
@@ -71,14 +73,18 @@ def cell(weights, x, state):
 class Unrolled:
     """Makes a model's RNNs run cell by cell and sentence by sentence, under autograd."""
 
-    def __init__(self, model):
+    def __init__(self, model, rnns=None):
+        """`rnns` maps names to modules. The default is those of a translation model."""
         self.clear()
-        for side in ("encoder", "decoder"):
-            rnn = getattr(getattr(model, side), "rnn", None)
+        sides = {
+            side: getattr(getattr(model, side, None), "rnn", None)
+            for side in ("encoder", "decoder")
+        }
+        for side, rnn in (rnns or sides).items():
             if isinstance(rnn, nn.RNNBase):
                 rnn.forward = lambda *args, rnn=rnn, side=side: self._fused(rnn, side, *args)
             elif rnn is not None:
-                for number, layer in enumerate(rnn.layers):
+                for number, layer in enumerate(getattr(rnn, "layers", [rnn])):
                     name = f"{side}.l{number}"
                     layer.forward = lambda *args, m=layer, n=name: self._single(m, n, *args)
 
@@ -99,11 +105,16 @@ class Unrolled:
                     )
         return found
 
-    def _single(self, module, name, x, state):
+    def _single(self, module, name, x, state=None):
         keys = ("h", "c") if isinstance(module, nn.LSTMCell) else ("h",)
+        if state is None:
+            zeros = x.new_zeros(len(x), module.hidden_size)
+            state = (zeros, zeros) if len(keys) == 2 else zeros
         state = dict(zip(keys, state if len(keys) == 2 else [state], strict=True))
         weights = module.weight_ih, module.weight_hh, module.bias_ih, module.bias_hh
-        new = [cell(weights, x[b], {k: v[b] for k, v in state.items()}) for b in range(len(x))]
+        new = [
+            cell(module, weights, x[b], {k: v[b] for k, v in state.items()}) for b in range(len(x))
+        ]
         for b, one in enumerate(new):
             self._steps[b][name].append(one)
         stacked = tuple(torch.stack([one[key] for one in new]) for key in keys)
@@ -143,9 +154,9 @@ class Unrolled:
                     state = {key: start[index, b] for key, start in zip(keys, given, strict=False)}
                     steps = {}
                     for t in reversed(range(length)) if direction else range(length):
-                        state = steps[t] = cell(rnn.all_weights[index], x[t, b], state)
+                        state = steps[t] = cell(rnn, rnn.all_weights[index], x[t, b], state)
                     ordered = [steps[t] for t in range(length)]
-                    self._steps[b][f"{side}.l{layer}" + "_reverse" * direction] = ordered
+                    self._steps[b][f"{side}.l{layer}" + "_reverse" * direction] += ordered
                     padding = [zeros[0, 0]] * (len(x) - length)
                     columns.append(torch.stack([s["h"] for s in ordered] + padding))
                     last.append(state)
@@ -156,3 +167,22 @@ class Unrolled:
         hidden = tuple(torch.stack([final[key] for final in finals]) for key in keys)
         output = repack(x) if packed else x.transpose(0, 1) if rnn.batch_first else x
         return output, hidden if len(keys) == 2 else hidden[0]
+
+
+def assert_same_record(found, expected):
+    """Two runs of one training, whose kernels may round differently."""
+    close = {"atol": 1e-4, "rtol": 1e-3}
+    tables = [run.scalars().query("stat != 'zero_fraction'") for run in (found, expected)]
+    assert tables[0].drop(columns="value").equals(tables[1].drop(columns="value"))
+    np.testing.assert_allclose(tables[0]["value"], tables[1]["value"], **close)
+    assert found.state_steps == expected.state_steps != []
+    for step in expected.state_steps:
+        np.testing.assert_allclose(found.flow(step)["norm"], expected.flow(step)["norm"], **close)
+        for source in ("batch", "probe"):
+            for one, other in zip(
+                found.sentences(step, source), expected.sentences(step, source), strict=True
+            ):
+                assert (one.src, one.tgt, one.origin) == (other.src, other.tgt, other.origin)
+                torch.testing.assert_close(
+                    [one.states, one.log_probs], [other.states, other.log_probs], **close
+                )

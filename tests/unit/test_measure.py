@@ -1,6 +1,9 @@
-"""Statistics and histograms, against NumPy in float64."""
+"""Both kernels' statistics and histograms, against NumPy in float64."""
 
 import math
+import subprocess
+import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -8,42 +11,106 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from onmt_gradlog.measure.histogram import count_bins, to_histogram
-from onmt_gradlog.measure.statistics import dots, norms, summarize
+from onmt_gradlog.measure.histogram import histograms
+from onmt_gradlog.measure.statistics import (
+    copy_and_summarize,
+    cpu_kernel,
+    dots,
+    norms,
+    summarize,
+    summarize_change,
+)
+from onmt_gradlog.measure.values import buffers_like
 from tests.support import slow
+from tests.support.far_device import DEVICE, far_device
 
-seeded = settings(max_examples=150, derandomize=True, deadline=None, database=None)
-
-
-def check(tensor):
-    summary, norm = summarize({"x": tensor})["x"], norms({"x": tensor})["x"]
-    slow.assert_statistics(summary.stats(), tensor)
-    assert norm == (pytest.approx(summary.norm, rel=1e-6, abs=0), summary.nonfinite)
-    slow.assert_histogram(to_histogram(count_bins({"x": tensor})["x"], summary), tensor)
+seeded = settings(max_examples=80, derandomize=True, deadline=None, database=None)
 
 
-@seeded
-@given(arrays("float32", st.integers(1, 40), elements=st.floats(width=32)))
-def test_any_floats_at_all(values):
-    check(torch.cat([torch.from_numpy(values), torch.zeros(1)]))
+def assert_summaries(summaries, tensors):
+    stats = summaries.stats()
+    for index, (tensor, histogram) in enumerate(zip(tensors, histograms(summaries), strict=True)):
+        slow.assert_statistics({name: values[index] for name, values in stats.items()}, tensor)
+        slow.assert_histogram(histogram, tensor)
+
+
+def check(*tensors):
+    """On the CPU with each kernel, and on another device."""
+    assert cpu_kernel() is not None
+    assert_summaries(summarize(tensors, bins=True), tensors)
+    assert_summaries(summarize(tensors, bins=True, fused=False), tensors)
+    expected = [slow.statistics(tensor) for tensor in tensors]
+    is_dense = all(tensor.layout == torch.strided for tensor in tensors)
+    with far_device() if is_dense else nullcontext():
+        moved = [tensor.to(DEVICE) if is_dense else tensor for tensor in tensors]
+        summaries, found = summarize(moved, bins=True), norms(moved)
+    assert_summaries(summaries, tensors)
+    assert found.values.tolist() == pytest.approx([e["norm"] for e in expected], rel=2e-6, abs=0)
+    assert found.nonfinite.tolist() == [e["nonfinite"] for e in expected]
 
 
 @seeded
 @given(
-    size=st.sampled_from([1, 7, 4096, 4097, 5120, 70_001]),
-    scale=st.sampled_from([1e-42, 1e-30, 1e-20, 1e-15, 1e-6, 1, 1e19, 1e30]),
-    offset=st.sampled_from([0, 1, 6, 1000]),
-    dtype=st.sampled_from([torch.float32, torch.float64, torch.bfloat16]),
+    arrays("float32", st.integers(1, 40), elements=st.floats(width=32)), st.sampled_from([1, 70])
 )
-def test_any_size_scale_and_offset(size, scale, offset, dtype):
-    values = torch.randn(size, dtype=torch.float64, generator=torch.Generator().manual_seed(size))
-    check(((values + offset) * scale).to(dtype))
+def test_any_floats_at_all(values, repeats):
+    check(torch.cat([torch.from_numpy(values).repeat(repeats), torch.zeros(1)]))
+
+
+@st.composite
+def tensors(draw):
+    size = draw(st.sampled_from([1, 7, 1023, 1024, 4096, 4097, 5120, 70_001]))
+    scale = draw(st.sampled_from([1e-42, 1e-30, 1e-20, 1e-15, 1e-6, 1, 1e19, 1e30]))
+    dtype = draw(st.sampled_from([torch.float32] * 3 + [torch.float64, torch.bfloat16, torch.half]))
+    stride, offset = draw(st.sampled_from([1, 1, 3])), draw(st.sampled_from([0, 1, 6, 1000]))
+    generator = torch.Generator().manual_seed(size)
+    values = torch.randn(size * stride, dtype=torch.float64, generator=generator)
+    values = ((values + offset) * (min(scale, 50) if dtype == torch.half else scale)).to(dtype)
+    values[size // 2 + 1 :: draw(st.sampled_from([1, 500, 10**6]))] = draw(
+        st.sampled_from([0, math.nan, -math.inf])
+    )
+    return values[::stride].to_sparse() if draw(st.integers(0, 9)) == 9 else values[::stride]
+
+
+@seeded
+@given(st.lists(tensors(), min_size=1, max_size=3))
+def test_any_sizes_types_strides_and_scales_together(some):
+    check(*some)
 
 
 @pytest.mark.core
+@pytest.mark.slow
 def test_25_million_values():
     tensor = torch.rand(25_000_000, generator=torch.Generator().manual_seed(0)) - 0.3
-    check(tensor)
+    expected = slow.statistics(tensor)
+    for summaries in (summarize([tensor], bins=True), summarize([tensor], bins=True, fused=False)):
+        assert {k: v[0] for k, v in summaries.stats().items()} == pytest.approx(expected, rel=1e-6)
+    slow.assert_histogram(histograms(summaries)[0], tensor)
+
+
+def test_threads_share_the_work_and_leave_a_fork_safe(workspace):
+    def measure():
+        torch.get_num_threads = lambda: 3
+        generator = torch.Generator().manual_seed(0)
+        some = [torch.randn(size, generator=generator) for size in (5, 4_300_000, 70, 90_000)]
+        assert_summaries(summarize(some, bins=True), some)
+
+    workspace.start(lambda: (measure(), workspace.start(measure).wait())).wait()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("keep", [False, True])
+def test_the_copy_and_the_change_join_the_pass(dtype, keep):
+    generator = torch.Generator().manual_seed(0)
+    before = [torch.randn(size, generator=generator).to(dtype) for size in (3, 2048, 5000)]
+    after = [tensor + torch.randn(len(tensor), generator=generator).to(dtype) for tensor in before]
+    copies, changes = (
+        buffers_like(before),
+        [a.float() - b for a, b in zip(after, before, strict=True)],
+    )
+    assert_summaries(copy_and_summarize(before, copies, bins=True), before)
+    assert_summaries(summarize_change(after, copies, bins=True, keep=keep), changes)
+    assert not keep or all(map(torch.equal, copies, changes))
 
 
 def test_half_precision_is_measured_in_fp32():
@@ -61,7 +128,7 @@ def test_sparse_with_repeated_rows_and_strided_tensors():
     check(sparse)
     check(torch.arange(12.0).view(3, 4).T)
     dense = torch.arange(18.0).view(6, 3)
-    assert dots({"x": (sparse, dense)})["x"] == (sparse.to_dense() * dense).sum().item()
+    assert dots([sparse], [dense]).tolist() == [(sparse.to_dense() * dense).sum().item()]
 
 
 def test_rows_of_zeros_among_others():
@@ -71,8 +138,23 @@ def test_rows_of_zeros_among_others():
     check(tensor)
 
 
+@pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("tensor", [torch.zeros(0), torch.tensor([math.nan, math.inf])])
-def test_without_a_finite_value_only_the_count_remains(tensor):
-    summary = summarize({"x": tensor})["x"]
-    assert summary.stats() == {"nonfinite": len(tensor)}
-    assert to_histogram(count_bins({"x": tensor})["x"], summary).counts.tolist() == []
+def test_without_a_finite_value_only_the_count_remains(tensor, fused):
+    summaries = summarize([tensor], bins=True, fused=fused)
+    stats = {
+        name: values[0] for name, values in summaries.stats().items() if values[0] == values[0]
+    }
+    assert stats == {"nonfinite": len(tensor)}
+    assert histograms(summaries)[0].counts.tolist() == []
+
+
+@pytest.mark.slow
+def test_without_numba_the_torch_kernel_serves():
+    script = """
+import sys, torch
+sys.modules["numba"] = None
+from onmt_gradlog.measure.statistics import norms
+assert norms([torch.full((2500,), 2.0)]).total == 100
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

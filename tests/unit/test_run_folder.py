@@ -8,10 +8,10 @@ import sys
 import pytest
 import torch
 
-from onmt_gradlog import GradlogError, open_run
+from onmt_gradlog import GradlogError, open_run, watch
 from onmt_gradlog.store.folder import DamageWarning
 from tests.support import slow
-from tests.support.project import ROOT
+from tests.support.workspace import ROOT
 
 FIXTURE = ROOT / "tests/fixtures/format-1"
 FIRST, SECOND = "launch-0001-step-1", "launch-0002-step-3"
@@ -23,7 +23,7 @@ def folder(tmp_path):
 
 
 @pytest.mark.core
-def test_format_1_opens_whole(project):
+def test_format_1_opens_whole(workspace):
     """Never regenerate this fixture: it stands for the folders that users already have."""
     run = open_run(FIXTURE)
     steps = run.steps()
@@ -50,7 +50,7 @@ def test_format_1_opens_whole(project):
             assert rms == pytest.approx(dh.square().mean().sqrt().item())
         assert run.flow(step).query("lag == 0")["sentences"].tolist() == [3, 3]
     assert [sentence.line for sentence in run.sentences(3, "probe")] == [1, 2, 3]
-    assert project.command("report", FIXTURE, "-output", "report.html").lines("Wrote report.html")
+    assert workspace.command("report", FIXTURE, "-output", "report.html").lines("Wrote report.html")
 
 
 def test_filters_and_their_mistakes():
@@ -87,7 +87,7 @@ def test_a_damaged_line_is_named_and_the_others_stay(folder, rubbish):
     assert found.equals(open_run(FIXTURE).scalars("grad")[1:].reset_index(drop=True))
 
 
-def test_damaged_files_are_named_and_the_others_stay(folder, project):
+def test_damaged_files_are_named_and_the_others_stay(folder, workspace):
     for name in ("tensors/3.grad.safetensors", "launch.json", "../manifest.json"):
         path = folder / SECOND / name
         path.write_bytes(path.read_bytes()[:-9])
@@ -103,35 +103,41 @@ def test_damaged_files_are_named_and_the_others_stay(folder, project):
     with pytest.raises(GradlogError, match=r"3\.batch\.0-2\.safetensors is damaged"):
         run.sentences(3)[0]
     assert len(list(run.sentences(3, "probe"))) == 3
-    shown = project.command("show", folder)
+    shown = workspace.command("show", folder)
     assert shown.lines("findings.jsonl is damaged at line 2")
     assert shown.lines("nonfinite at step 2")
-    assert project.command("report", folder).lines("3.batch.0-2.safetensors is damaged")
+    assert workspace.command("report", folder).lines("3.batch.0-2.safetensors is damaged")
 
 
-def test_what_is_not_a_readable_run_says_which(folder, project):
-    assert project.command("show", "absent", expect=2).lines("absent does not exist")
-    assert project.command("show", "train.src", expect=2).lines("is a file, not a run folder")
-    assert project.command("report", ".", expect=2).lines("did you mean run?")
-    (folder / "manifest.json").write_text(json.dumps({"format": "onmt-gradlog", "version": 2}))
-    assert project.command("show", folder, expect=2).lines("the newer format version 2")
-    project.stock()
-    resume = {"train_from": "stock_step_3.pt", "log_gradients": True, "gradlog_dir": "run"}
-    assert project.train(**resume, expect=2).lines("the newer format version 2")
+def test_what_is_not_a_readable_run_says_which(folder, workspace):
+    assert workspace.command("show", "absent", expect=2).lines("absent does not exist")
+    assert workspace.command("show", "train.src", expect=2).lines("is a file, not a run folder")
+    assert workspace.command("report", ".", expect=2).lines("did you mean run?")
+    (folder / "manifest.json").write_text(json.dumps({"format": "onmt-gradlog", "version": 3}))
+    assert workspace.command("show", folder, expect=2).lines("the newer format version 3")
+    model = torch.nn.Linear(1, 1)
+    with pytest.raises(GradlogError, match="the newer format version 3"):
+        watch(
+            model,
+            torch.optim.SGD(model.parameters(), 0),
+            gradlog_dir=folder,
+            log_updates=True,
+            start_step=5,
+        )
 
 
-def test_a_launch_that_finished_no_step_can_be_shown(folder, project):
+def test_a_launch_that_finished_no_step_can_be_shown(folder, workspace):
     shutil.rmtree(folder / SECOND)
     (folder / FIRST / "steps.tsv").write_text("")
-    assert project.command("show", folder).lines("none finished yet")
-    assert project.command("report", folder).lines("Wrote")
+    assert workspace.command("show", folder).lines("none finished yet")
+    assert workspace.command("report", folder).lines("Wrote")
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["show", str(FIXTURE)]])
 def test_help_and_show_import_neither_torch_nor_opennmt(arguments):
     script = """
 import atexit, sys
-atexit.register(lambda: print("HEAVY", sorted({"torch", "onmt"} & sys.modules.keys())))
+atexit.register(lambda: print("HEAVY", sorted({"torch", "onmt", "numba"} & sys.modules.keys())))
 from onmt_gradlog.cli.main import main
 main()
 """

@@ -1,0 +1,156 @@
+"""Off the CPU, on a stand-in device: the same record, and few launches and waits."""
+
+import ast
+import sys
+
+import pytest
+import torch
+
+from onmt_gradlog import score, trace
+from tests.support import slow
+from tests.support.far_device import DEVICE, far_device
+from tests.support.plant import (
+    gradient_hook,
+    on_far_device,
+    on_trainer,
+    one_nan,
+    the_far_device,
+    together,
+)
+from tests.support.project import MODELS, TRANSFORMER
+from tests.support.workspace import EVERY_STEP, PROBES, SWITCHES
+
+EVERYTHING = {**EVERY_STEP, **PROBES, "gradlog_cosines": True, "gradlog_heads": True}
+NO_DROPOUT = {"dropout": 0.0, "attention_dropout": 0.0}
+
+
+@pytest.mark.parametrize("model", ["bilstm-bridge", "bigru-fused", "transformer"])
+def test_it_records_what_the_cpu_does(project, model):
+    keys = {**EVERYTHING, **MODELS[model], **NO_DROPOUT, "train_steps": 2, "learning_rate": 0.1}
+    keys["gradlog_edits"] = [{"use": "autoclip"}, {"use": "grokfast", "history": 1}]
+    project.train(name="near", **keys)
+    assert not project.train(prepare=on_far_device, **keys).lines("lost one sample")
+    assert "attention" in project.run().sentences(2)[0].states
+    slow.assert_same_record(project.run(), project.run("near"))
+
+
+@pytest.mark.parametrize("model", ["lstm", "transformer"])
+def test_watching_changes_nothing_there_and_needs_no_numba(project, model):
+    def without_numba():
+        sys.modules["onmt_gradlog.measure.statistics"].cpu_kernel = lambda: print("NUMBA")
+
+    keys = {**MODELS[model], "train_steps": 2}
+    assert not project.train(
+        prepare=together(on_far_device, without_numba), **EVERYTHING, **keys
+    ).lines("NUMBA")
+    project.stock(prepare=on_far_device, **keys)
+    project.assert_same_weights(step=2)
+
+
+@pytest.mark.parametrize(
+    "order", [(None, on_far_device), (on_far_device, None)], ids=["there", "back"]
+)
+def test_a_resume_across_devices_keeps_the_edits_state(project, order):
+    project.write(
+        "own.py",
+        "def keep(grads, context):\n    for n, g in grads.items():\n        g += context.state.setdefault(n, g.clone())\n",
+    )
+    edits = [{"use": "grokfast", "history": 1}, {"use": "autoclip"}, {"use": "own.py:keep"}]
+    keys = {**SWITCHES, **NO_DROPOUT, "gradlog_edits": edits}
+    for name, (first, second) in (("model", order), ("near", (None, None))):
+        project.train(name=name, prepare=first, train_steps=1, **keys)
+        project.train(
+            name=name, prepare=second, train_steps=2, train_from=f"{name}_step_1.pt", **keys
+        )
+    assert project.run().steps()["step"].tolist() == [1, 2]
+    torch.testing.assert_close(
+        project.weights(step=2), project.weights("near", 2), atol=1e-4, rtol=1e-3
+    )
+
+
+def test_a_stop_and_a_spike_are_replayed_there(project):
+    spike = gradient_hook("generator.bias", [2], lambda grad: grad * 1e5)
+    planted = on_trainer(spike, gradient_hook("generator.bias", [3], one_nan))
+    project.train(
+        log_gradients=True, **TRANSFORMER, prepare=together(on_far_device, planted), expect=3
+    )
+    first, second = project.run().findings()
+    assert (first.rule, sum(share for *_, share in first.lines)) == (
+        "spike",
+        pytest.approx(1, abs=1e-3),
+    )
+    assert "every module's forward and backward output was finite" in second.message
+    assert all(weight.isfinite().all() for weight in project.weights(step=2).values())
+
+
+@pytest.mark.parametrize("model", ["bilstm-bridge", "transformer"])
+def test_trace_and_score_there(project, model):
+    project.stock(name="model", **MODELS[model])
+    lines = project.lines("probe")
+
+    def results(device):
+        traced = trace(project.path(), *lines, flow=True, attribute="saliency", device=device)
+        frames = [
+            score(project.path(), *lines, own, explain=lines, device=device)
+            for own in (False, True)
+        ]
+        tables = [traced.encoder_flow[["norm"]], *(frame.iloc[:, 3:] for frame in frames)]
+        return (
+            [s.states for s in traced.sentences],
+            traced.gradients,
+            [t.to_numpy() for t in tables],
+        )
+
+    with far_device():
+        far = results(DEVICE)
+    torch.testing.assert_close(far, results("cpu"), atol=1e-4, rtol=1e-3)
+
+
+def count_each_step(trainer):
+    plain, device = trainer._maybe_report_training, the_far_device()
+
+    def report(*args):
+        print("COUNTS", (device.launches, device.waits))
+        device.launches = device.waits = 0
+        return plain(*args)
+
+    trainer._maybe_report_training = report
+
+
+@pytest.mark.slow
+def test_launches_and_waits_of_transformer_base(project):
+    for side, size in (("src", 25_000), ("tgt", 35_000)):
+        project.write(
+            f"vocab.{side}",
+            project.read(f"vocab.{side}") + "".join(f"w{n}\t1\n" for n in range(size)),
+        )
+    keys = {
+        **TRANSFORMER,
+        "layers": 6,
+        "hidden_size": 512,
+        "word_vec_size": 512,
+        "heads": 8,
+        "transformer_ff": 2048,
+    }
+    keys |= {
+        "param_init": 0,
+        "param_init_glorot": True,
+        "learning_rate": 0.01,
+        "train_steps": 4,
+        "keep_checkpoint": 0,
+    }
+    keys["prepare"] = together(on_far_device, on_trainer(count_each_step))
+    intervals = {
+        "gradlog_start": 3,
+        "gradlog_every": 1,
+        "gradlog_histogram_every": 4,
+        "gradlog_state_every": 4,
+    }
+    ours, stock = (
+        torch.tensor([ast.literal_eval(line[7:]) for line in result.lines("COUNTS")])
+        for result in (project.train(**SWITCHES, **intervals, **keys), project.stock(**keys))
+    )
+    added = (ours - stock)[1:]  # An unsampled step; statistics; histograms and states too.
+    print(added)
+    assert project.run().state_steps == [4]
+    assert (added <= torch.tensor([[25, 2], [400, 10], [1200, 20]])).all(), added

@@ -1,0 +1,107 @@
+"""A stand-in for a GPU: tensors that claim the device `meta`, and hold real values on the CPU.
+
+It takes every "not the CPU" branch, refuses an operation that mixes devices, and counts launches
+and waits. It cannot show cuDNN, CUDA's autocast or NCCL.
+"""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+DEVICE = torch.device("meta")
+aten = torch.ops.aten
+# As on a GPU, these take some of their tensors from the host.
+_MAY_MIX = {aten.copy_, aten.index, aten.index_put_, aten._index_put_impl_, aten.index_put}
+_MAY_MIX |= {aten._pack_padded_sequence, aten._pack_padded_sequence_backward}
+_WAITS = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.bincount, aten.equal}
+
+
+class Far(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, held):
+        form = {"strides": held.stride(), "storage_offset": held.storage_offset()}
+        self = cls._make_wrapper_subclass(cls, held.shape, **form, dtype=held.dtype, device=DEVICE)
+        self.held = held
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        return Device().__torch_dispatch__(func, types, args, kwargs)
+
+    def __tensor_flatten__(self):
+        return ["held"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner, *_):
+        return Far(inner["held"])
+
+    def __repr__(self):
+        return f"Far({self.held})"
+
+    def __reduce_ex__(self, protocol):
+        return self.held.__reduce_ex__(protocol)
+
+    def tolist(self):
+        return self.cpu().tolist()
+
+    def numpy(self, force=False):
+        assert force, "a GPU's tensor must be copied to the host first"
+        return self.detach().cpu().numpy()
+
+
+class Device(TorchDispatchMode):
+    def __init__(self, has_float64=True):
+        super().__init__()
+        self.has_float64 = has_float64
+        self.launches = self.waits = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = dict(kwargs or {})
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        far = [tensor for tensor in tensors if isinstance(tensor, Far)]
+        asked = kwargs.get("device")
+        stays = bool(far) if asked is None else torch.device(asked) == DEVICE
+        if not (far or stays):
+            return func(*args, **kwargs)
+        packet, near = func.overloadpacket, [t for t in tensors if t.is_cpu and t.dim()]
+        if far and near and packet not in _MAY_MIX:
+            raise RuntimeError(f"{func} expected all tensors to be on the same device")
+        if packet is aten.index and args[0].is_cpu:
+            raise RuntimeError("indices should be on the same device as the indexed tensor")
+        self.launches += not func.is_view
+        self.waits += packet in _WAITS or not stays or (packet is aten.copy_ and args[0].is_cpu)
+
+        if asked is not None:
+            kwargs["device"] = "cpu"
+        held_args, held_kwargs = tree_map_only(Far, lambda tensor: tensor.held, (args, kwargs))
+        result = func(*held_args, **held_kwargs)
+        if not stays:
+            return result
+        if packet is aten._pack_padded_sequence:
+            return Far(result[0]), result[1]
+        given = {id(getattr(tensor, "held", tensor)): tensor for tensor in tensors}
+
+        def wrapped(tensor):
+            if tensor.dtype == torch.float64 and not self.has_float64:
+                raise TypeError("this device does not support float64")
+            return given[id(tensor)] if id(tensor) in given and not func.is_view else Far(tensor)
+
+        if torch.Tag.inplace_view in func.tags:
+            return return_and_correct_aliasing(func, args, kwargs, Far(result))
+        return tree_map_only(torch.Tensor, wrapped, result)
+
+
+@contextmanager
+def far_device(has_float64=True):
+    plain = torch.tensor
+
+    def tensor(data, *, device=None, **kwargs):  # Torch would make this without its values.
+        made = plain(data, **kwargs)
+        return made if device is None else made.to(device)
+
+    with patch.object(torch, "tensor", tensor), Device(has_float64) as device:
+        yield device
