@@ -6,16 +6,20 @@ from pathlib import Path
 
 from onmt_gradlog.cli import hide_opennmt_deprecations
 
-PARTS = ("steps", "runs", "memory", "folder")
+PARTS = ("steps", "first-run", "analysis", "memory", "folder")
+CASES = ("defaults", "statistics", "histograms", "states", "tensorboardX", "wandb.watch")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="benchmarks/run.sh", description="What recording costs.")
     parser.add_argument("--src", type=Path, help="a tokenised corpus (default: a generated one)")
     parser.add_argument("--tgt", type=Path)
-    models = ["lstm", "small-lstm", "transformer"]
+    models = ["lstm", "transformer"]
     parser.add_argument("--models", nargs="+", choices=models, default=models)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument(
+        "--cases", nargs="+", choices=CASES, default=CASES, help="of the steps part"
+    )
     parser.add_argument("--rounds", type=int, default=10, help="batches in the steps part")
     parser.add_argument("--gpu", action="store_true", help="train on GPU 0")
     args = parser.parse_args()
@@ -27,7 +31,7 @@ def main() -> None:
     hide_opennmt_deprecations()
     import torch
 
-    from . import folder, memory, runs, steps
+    from . import analysis, first_run, folder, memory, steps
     from .workload import Workload
 
     device = torch.cuda.get_device_name() if args.gpu else f"{os.cpu_count()} CPU cores"
@@ -35,9 +39,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         workload = Workload(Path(scratch), args.src, args.tgt, args.gpu)
         for model in args.models if "steps" in args.parts else ():
-            steps.measure(workload, model, args.rounds)
-        if "runs" in args.parts:
-            runs.measure(workload, args.models[0])
+            steps.measure(workload, model, args.rounds, args.cases)
+        if "first-run" in args.parts:
+            first_run.measure(workload)
+        if "analysis" in args.parts:
+            analysis.measure(workload, args.models[0])
         if "memory" in args.parts:
             memory.compare(workload, args.models[0])
             memory.growth(workload)

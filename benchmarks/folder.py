@@ -5,17 +5,24 @@ writer then lays those samples out at the default intervals.
 """
 
 import itertools
+import json
+import os
+import shutil
 import subprocess
 import sys
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
+import numpy as np
+import pandas as pd
+
 from onmt_gradlog import open_run
-from onmt_gradlog.records.rows import PARAMETER_KINDS, Histogram, Measurement, Scalars, StepRow
-from onmt_gradlog.store.reader import Run, describe
+from onmt_gradlog.records.rows import StepRow
+from onmt_gradlog.records.states import Origin
+from onmt_gradlog.records.statistics import PARAMETER_KINDS, Histogram, Measurement
+from onmt_gradlog.store.reader import Run
 from onmt_gradlog.store.writer import RunWriter
 from onmt_gradlog.util.messages import format_bytes
 
@@ -28,12 +35,16 @@ SAMPLES = 100
 def measure(workload: Workload, model: str) -> None:
     intervals = {f"gradlog_{name}every": 1 for name in ("", "histogram_", "state_")}
     # A sample holds 4 sentences whatever the batch, and small batches are quicker.
-    config = workload.config(model, train_steps=SAMPLES, batch_size=8, **SWITCHES, **intervals)
+    config = workload.config(model, train_steps=SAMPLES, batch_size=4, **SWITCHES, **intervals)
     process.run("ours", config)
     samples = open_run(config.parent / "model_gradlog")
-    long, longer = config.parent / "long", config.parent / "longer"
-    _stretch(samples, long, 100_000, bulk=True)
-    _stretch(samples, longer, 1_000_000, bulk=False)
+    long, several = config.parent / "long", config.parent / "several.html"
+    _stretch(samples, long, 100_000)
+    copies = [shutil.copytree(long, f"{long}-{n}", copy_function=os.link) for n in range(5)]
+    for number, copy in enumerate(copies):  # As five experiments, and not five seeds of one.
+        about = next(Path(copy).glob("*/launch.json"))
+        about.unlink()
+        about.write_text(json.dumps(samples.info | {"config": {"learning_rate": number}}))
 
     def command(*arguments: str | Path) -> Callable[[], object]:
         words = [sys.executable, "-c", "from onmt_gradlog.cli.main import main; main()", *arguments]
@@ -42,45 +53,58 @@ def measure(workload: Workload, model: str) -> None:
     size = sum(path.stat().st_size for path in long.rglob("*") if path.is_file())
     timed = {
         "Gradient norms of 100,000 steps": lambda: open_run(long).scalars(kind="grad", stat="norm"),
-        "The same of 1,000,000": lambda: open_run(longer).scalars(kind="grad", stat="norm"),
         "`onmt-gradlog --help`": command("--help"),
         "`onmt-gradlog show`": command("show", long),
         "`onmt-gradlog report`": command("report", long),
+        "The report of five such runs": command("report", *copies, "-output", several),
     }
     rows = [["Disk, with TensorBoard's events", format_bytes(size)]]
     rows += [[name, _seconds(action)] for name, action in timed.items()]
     rows.append(["The report's size", format_bytes((long / "report.html").stat().st_size)])
-    print_table(f"{model}: a 100,000-step run's folder", ["What", "Median (range) of 5"], rows)
+    rows.append(["That of five", format_bytes(several.stat().st_size)])
+    print_table(f"{model}: a 100,000-step run's folder", ["What", "Median (range) of 3"], rows)
 
 
 def _seconds(action: Callable[[], object]) -> str:
     times = []
-    for _ in range(5):
+    for _ in range(3):
         start = time.perf_counter()
         action()
         times.append(time.perf_counter() - start)
     return f"{median(times):.2f} s ({min(times):.2f} to {max(times):.2f})"
 
 
-def _stretch(samples: Run, path: Path, steps: int, bulk: bool) -> None:
-    """Without `bulk`, the same intervals but no histograms or states."""
-    scalars: dict[tuple[int, str], dict[str, Scalars]] = defaultdict(dict)
-    for step, kind, level, name, stat, value in samples.scalars().itertuples(index=False):
-        scalars[step, kind].setdefault(name, Scalars(level, name, {})).stats[stat] = value
+def _stretch(samples: Run, path: Path, steps: int) -> None:
+    scalars = pd.concat([samples.scalars(), samples.scalars(level="layer")])
+    measurements = {}
+    for (sample, kind), long in scalars.groupby(["step", "kind"]):
+        wide = long.pivot(index=["level", "name"], columns="stat", values="value")
+        measurements[sample, kind] = Measurement(
+            tuple(wide.index), {s: wide[s].to_numpy() for s in wide}
+        )
     rows = itertools.cycle(samples.steps().itertuples(index=False))
+    lines = np.random.default_rng(0).integers(1, 5_000_000, (SAMPLES, 64)).tolist()
 
-    writer = RunWriter(str(path), 1, describe(samples), new_run=True)
+    writer = RunWriter(str(path), 1, samples.info, continues=lambda root: False)
     for step in range(1, steps + 1):
-        full = bulk and (step % 1000 == 0 or step == 1)
+        full = step % 1000 == 0 or step == 1
         sample = step // (1000 if full else 100) % SAMPLES + 1
         for kind in PARAMETER_KINDS + ("state",) * full if step % 100 == 0 or step == 1 else ():
-            measurement = Measurement(list(scalars[sample, kind].values()))
-            for level, name, _ in measurement.scalars if full else ():
-                if level != "slice":
-                    edges, counts = samples.histogram(sample, kind, name)
-                    measurement.histograms[name] = Histogram(edges, counts, 0.0, 0.0)
-            writer.write_measurement(step, kind, measurement)
+            own = measurements[sample, kind]
+            names = [name for level, name in own.rows if full and level not in ("slice", "layer")]
+            histograms = {
+                name: Histogram(*samples.histogram(sample, kind, name), 0.0, 0.0) for name in names
+            }
+            writer.write_measurement(step, kind, Measurement(own.rows, own.stats, histograms))
         if full:
             writer.write_sentences(step, "batch", list(samples.sentences(sample)))
-        writer.write_step(StepRow(step, *next(rows)[1:]))
+        writer.write_origins(step, [Origin("corpus", line) for line in lines[step % SAMPLES]])
+        row = StepRow(step, *next(rows)[1:])
+        writer.write_step(
+            row,
+            {
+                name: getattr(row, name)
+                for name in ("loss", "grad_norm", "learning_rate", "clip_factor")
+            },
+        )
     writer.close()

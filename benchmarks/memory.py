@@ -1,23 +1,21 @@
 """Peak memory beside stock's, and whether it grows."""
 
-import itertools
 import random
 import shutil
-from typing import Any
+from pathlib import Path
 
 from scripts import dates
 
 from . import process
-from .peers import PEERS
 from .workload import OURS, SWITCHES, Workload, print_table
 
-STEPS = 6
+STEPS = 3
 
 
 def compare(workload: Workload, model: str) -> None:
     runs = {
         case: process.run_case(workload, model, case, train_steps=STEPS)
-        for case in ("stock", *OURS, *PEERS)
+        for case in ("stock", *OURS)
     }
     stock = runs.pop("stock")
     print_table(
@@ -33,23 +31,53 @@ def growth(workload: Workload) -> None:
     folder, seeded = workload.folder / "dates", random.Random(0)
     pairs = [dates.pair(seeded) for _ in range(10_000)]
     dates.write(folder, "all", pairs)
-    dates.write(folder, "few", pairs[:1000])
+    dates.write(folder, "few", pairs[:300])
+    dates.write(folder, "some", pairs[:3000])
     small = Workload(folder, folder / "src-all.txt", folder / "tgt-all.txt", workload.gpu)
     edits = [{"use": "scale", "options": {"factor": 1}, "history": 5}]
     keys = {**SWITCHES, "gradlog_every": 1, "gradlog_state_every": 10, "gradlog_edits": edits}
-    config = small.config("small-lstm", train_steps=2000, keep_checkpoint=1, **keys)
+    config = small.config(
+        "small-lstm",
+        train_steps=1000,
+        batch_size=8,
+        save_checkpoint_steps=125,
+        keep_checkpoint=-1,
+        **keys,
+    )
     peaks = process.run("ours", config)["peaks"]
-    rows = [["Training, 200 and 2,000 steps", f"{peaks[199]:.0f}", f"{peaks[-1]:.0f}"]]
+    rows = [["Training, 100 and 1,000 steps", f"{peaks[99]:.0f}", f"{peaks[-1]:.0f}"]]
 
-    rows.append(["trace with targets, 1,000 and 10,000 lines"])
-    for name in ("few", "all"):
-        flags: dict[str, Any] = {
-            "-model": config.parent / "model_step_2000.pt",
-            "-src": folder / f"src-{name}.txt",
-            "-tgt": folder / f"tgt-{name}.txt",
-            "-output": folder / "traced",
-        }
-        peaks = process.run("trace", *itertools.chain(*flags.items()))["peaks"]
-        rows[-1].append(f"{peaks[0]:.0f}")
+    checkpoints = sorted(config.parent.glob("model_step_*.pt"))
+    last = config.parent / "model_step_1000.pt"
+
+    def traced(name: str, *models: Path) -> str:
+        files = ["-src", folder / f"src-{name}.txt", "-tgt", folder / f"tgt-{name}.txt"]
+        result = process.run(
+            "trace",
+            "-model",
+            *models,
+            *files,
+            "-attribute",
+            "saliency",
+            "-output",
+            folder / "traced",
+        )
         shutil.rmtree(folder / "traced")
+        return f"{result['peaks'][0]:.0f}"
+
+    rows.append(
+        ["trace with saliency, 300 and 3,000 lines", traced("few", last), traced("some", last)]
+    )
+    rows.append(
+        ["The same on 300 lines, 1 and 8 checkpoints", rows[-1][1], traced("few", *checkpoints)]
+    )
+
+    rows.append(["score, 10,000 and 100,000 lines"])
+    dates.write(folder, "many", pairs * 10)
+    for name in ("all", "many"):
+        files = ["-src", folder / f"src-{name}.txt", "-tgt", folder / f"tgt-{name}.txt"]
+        peaks = process.run("score", "-model", last, *files, "-output", folder / "scores.tsv")[
+            "peaks"
+        ]
+        rows[-1].append(f"{peaks[0]:.0f}")
     print_table("small-lstm: peak memory", ["Case", "Short, MB", "Long, MB"], rows)

@@ -29,10 +29,6 @@ class Peer:
     def log(self, step: int) -> None:
         """Called just before each optimizer step."""
 
-    def own_work(self) -> list[tuple[Any, str]]:
-        """The methods in which it spends its time, as classes and names."""
-        return [(type(self), "log")]
-
     def close(self) -> None:
         """Waits until everything is written."""
 
@@ -76,9 +72,6 @@ class Wandb(Peer):
 
     def log(self, step: int) -> None:
         self.run.log({})
-
-    def own_work(self) -> list[tuple[Any, str]]:
-        return [*super().own_work(), (type(self.run._torch), "log_tensor_stats")]
 
     def close(self) -> None:
         self.run.finish()

@@ -1,7 +1,7 @@
-"""One whole run in a process of its own, which prints each step's times and memory as JSON.
+"""One whole run in a process of its own, which prints its times and each step's memory as JSON.
 
 python -m benchmarks.process stock|ours|PEER CONFIG
-python -m benchmarks.process trace FLAG...
+python -m benchmarks.process trace|score FLAG...
 """
 
 import json
@@ -9,8 +9,8 @@ import resource
 import shutil
 import subprocess
 import sys
+import time
 from contextlib import ExitStack
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -43,43 +43,54 @@ def _peak_megabytes() -> float:
 
 def _train(case: str, config: str) -> dict[str, Any]:
     import onmt.bin.train
+    import torch._dynamo
     from onmt.trainer import Trainer
-
-    from onmt_gradlog.cli import train as ours
+    from onmt.utils import ReportMgr
 
     from .peers import PEERS
-    from .stopwatch import Stopwatch, now
+    from .stopwatch import Stopwatch
 
-    result: dict[str, Any] = {"peaks": [], "own": []}
-    stopwatch, moments = Stopwatch(), []
-    plain_train, plain_report = Trainer.train, Trainer._maybe_report_training
+    result: dict[str, Any] = {"peaks": []}
+    plain_train, plain_report = Trainer.train, ReportMgr.report_training
+    main = onmt.bin.train.main
+    if case == "ours":
+        from onmt_gradlog.measure.statistics import summarize
+        from onmt_gradlog.opennmt.commands import train as main
+
+        start = time.process_time()
+        summarize([torch.ones(1)])  # Numba imports most of itself only when it loads the kernel.
+        result["kernel_load"] = time.process_time() - start
 
     def train(trainer: Any, *args: Any, **kwargs: Any) -> None:
-        peers = [PEERS[case](trainer, str(Path(config).parent))] if case in PEERS else []
         with ExitStack() as stack:
-            stack.enter_context(stopwatch.attached(*peers))
-            for peer in peers:
+            if case in PEERS:
+                peer = PEERS[case](trainer, str(Path(config).parent))
                 stack.callback(peer.close)
                 stack.enter_context(peer.attached())
-            moments.append(now())
             plain_train(trainer, *args, **kwargs)
-        result["whole"] = [end - start for start, end in pairwise(moments)]
         result["parameter_megabytes"] = sum(4 * p.numel() for p in trainer.model.parameters()) / 1e6
 
-    def report(*args: Any) -> Any:
-        moments.append(now())
-        result["own"].append(stopwatch.lap())
+    def report(*args: Any, **kwargs: Any) -> Any:
         result["peaks"].append(_peak_megabytes())
-        return plain_report(*args)
+        return plain_report(*args, **kwargs)
 
     sys.argv[1:] = ["-config", config]
-    with patch.multiple(Trainer, train=train, _maybe_report_training=report):
-        ours.main() if case == "ours" else onmt.bin.train.main()
-    return result
+    start = time.process_time()
+    with (
+        patch.object(Trainer, "train", train),
+        patch.object(ReportMgr, "report_training", report),
+        Stopwatch(time.process_time).running() as stopwatch,
+    ):
+        main()
+    return result | {
+        "cpu": time.process_time() - start,
+        "seconds": stopwatch.seconds,
+        "profile": stopwatch.by_function,
+    }
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "trace":
+    if sys.argv[1] in ("trace", "score"):
         from onmt_gradlog.cli.main import main
 
         main()

@@ -4,13 +4,13 @@ import copy
 import logging
 import random
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from statistics import mean, stdev
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
+import numpy as np
 import onmt.bin.train
 from onmt.trainer import Trainer
 from onmt.utils import Statistics
@@ -19,33 +19,46 @@ from onmt_gradlog.opennmt.trainer import adopt
 from onmt_gradlog.options import parse_options
 
 from .peers import PEERS
-from .stopwatch import Stopwatch, background_seconds, now
-from .workload import OURS, Workload, print_table
+from .stopwatch import LOGGER, RNN, Stopwatch, background_seconds, now
+from .workload import OURS, Workload, print_profile, print_table
 
 # At the defaults a step is of three sorts: a number of that sort, and its share of the steps.
 DEFAULT_STEPS = {"plain": (7, 0.99), "statistics": (100, 0.009), "everything": (1000, 0.001)}
 
 
-def measure(workload: Workload, model: str, rounds: int) -> None:
+class Timing(NamedTuple):
+    whole: float
+    own: float
+    rnn: float
+    background: float
+
+
+def measure(workload: Workload, model: str, rounds: int, chosen: Collection[str]) -> None:
     config = workload.config(model)
     opt = onmt.bin.train._get_parser().parse_known_args(["-config", str(config)])[0]
-    samples: dict[str, list[tuple[float, float, float]]] = defaultdict(list)
+    samples: dict[str, list[Timing]] = defaultdict(list)
+
+    profiles: dict[str, Counter[str]] = defaultdict(Counter)
 
     def train(trainer: Any, batches: Any, *args: Any, **kwargs: Any) -> None:
-        with _cases(trainer, opt, str(config.parent)) as (cases, stopwatch):
+        with _cases(trainer, opt, str(config.parent), chosen) as cases:
             source, order = trainer._accum_batches(batches), random.Random(0)
             for round_number in range(rounds + 1):
                 batch, normalization = next(source)
                 for name in order.sample(list(cases), len(cases)):
                     background, start = background_seconds(), now()
-                    cases[name](batch, normalization, Statistics(), Statistics())
-                    whole, own = now() - start, stopwatch.lap()
+                    with Stopwatch().running() as stopwatch:
+                        cases[name](batch, normalization, Statistics(), Statistics())
+                    whole, seconds = now() - start, stopwatch.seconds
                     time.sleep(0.2)  # For background writers to catch up.
                     if round_number:  # The first round warms every case up.
                         spent = background_seconds() - background
-                        samples[name].append((whole, own, spent))
+                        samples[name].append(Timing(whole, seconds[LOGGER], seconds[RNN], spent))
+                        profiles[name] += stopwatch.by_function
         size = sum(p.numel() for p in trainer.model.parameters())
         _report(f"{model}, {size / 1e6:.0f}M parameters", samples)
+        for name in (name for name in OURS if name in profiles):
+            print_profile(name, profiles[name], rounds)
 
     logging.disable(logging.WARNING)
     with patch.object(Trainer, "train", train):
@@ -54,8 +67,8 @@ def measure(workload: Workload, model: str, rounds: int) -> None:
 
 @contextmanager
 def _cases(
-    trainer: Any, opt: Any, folder: str
-) -> Iterator[tuple[dict[str, Callable[..., None]], Stopwatch]]:
+    trainer: Any, opt: Any, folder: str, chosen: Collection[str]
+) -> Iterator[dict[str, Callable[..., None]]]:
     def case(own: Any, step: int = 2, attached: Any = nullcontext) -> Callable[..., None]:
         def run(*args: Any) -> None:
             trainer.optim._training_step = step
@@ -64,9 +77,9 @@ def _cases(
 
         return run
 
-    cases, stopwatch = {"stock": case(trainer)}, Stopwatch()
+    cases = {"stock": case(trainer)}
     with ExitStack() as stack:
-        for name, keys in OURS.items():
+        for name, keys in ((name, keys) for name, keys in OURS.items() if name in chosen):
             options = parse_options({**keys, "gradlog_dir": f"{folder}/{name}"})
             own = adopt(copy.copy(trainer), options, opt, trainer.scoring_preparator.vocabs)
             session = own._gradlog_start(100_000)
@@ -76,39 +89,45 @@ def _cases(
                 cases |= {f"defaults: {s}": case(own, n) for s, (n, _) in DEFAULT_STEPS.items()}
             else:
                 cases[name] = case(own)
-        peers = {name: build(trainer, folder) for name, build in PEERS.items()}
+        peers = {name: build(trainer, folder) for name, build in PEERS.items() if name in chosen}
         for name, peer in peers.items():
             stack.callback(peer.close)
             cases[name] = case(trainer, attached=peer.attached)
-        stack.enter_context(stopwatch.attached(*peers.values()))
-        yield cases, stopwatch
+        yield cases
 
 
-def _report(title: str, samples: dict[str, list[tuple[float, float, float]]]) -> None:
-    stock, _, idle = map(list, zip(*samples.pop("stock"), strict=True))
-    sorts = [(samples[f"defaults: {sort}"], share) for sort, (_, share) in DEFAULT_STEPS.items()]
-    samples["defaults"] = [
-        (a, b, c)
-        for i in range(len(stock))
-        for a, b, c in [[sum(rows[i][k] * share for rows, share in sorts) for k in range(3)]]
-    ]
+def _report(title: str, samples: dict[str, list[Timing]]) -> None:
+    stock = np.array(samples.pop("stock"))
+    cases = {name: np.array(samples[name]) for name in sorted(samples)}
+    if sorts := [
+        cases[f"defaults: {s}"] * share
+        for s, (_, share) in DEFAULT_STEPS.items()
+        if f"defaults: {s}" in cases
+    ]:
+        cases["defaults"] = sum(sorts)
 
-    def spread(seconds: list[float]) -> str:
-        return f"{1000 * mean(seconds):,.1f} ± {1000 * stdev(seconds):,.1f}"
+    def spread(seconds: np.ndarray) -> str:
+        return f"{1000 * seconds.mean():,.1f} ± {1000 * seconds.std(ddof=1):,.1f}"
 
-    rows = []
-    for name in (
-        "defaults",
-        *(f"defaults: {sort}" for sort in DEFAULT_STEPS),
-        *[*OURS, *PEERS][1:],
-    ):
-        whole, own, background = map(list, zip(*samples[name], strict=True))
-        behind = max(0.0, mean(background) - mean(idle))  # wandb's service ticks in every case.
-        share = (mean(own) + behind) / mean(stock)
-        added = [ours - theirs for ours, theirs in zip(whole, stock, strict=True)]
-        rows.append([name, spread(own), f"{1000 * behind:.1f}", f"{share:.2%}", spread(added)])
+    rows, costs = [], {}
+    for name, timings in cases.items():
+        added, _, in_rnn, behind = (timings - stock).T  # wandb's service ticks in every case.
+        own = timings[:, 1] + in_rnn * (name in ("states", "defaults: everything"))
+        costs[name] = own.mean() + max(0.0, behind.mean())
+        share = costs[name] / stock[:, 0].mean()
+        rows.append(
+            [
+                name,
+                spread(own),
+                f"{1000 * max(0, behind.mean()):.1f}",
+                f"{share:.2%}",
+                spread(added),
+            ]
+        )
     print_table(
-        f"{title}: a stock step takes {spread(stock)} ms (mean ± SD over {len(stock)} batches)",
+        f"{title}: a stock step takes {spread(stock[:, 0])} ms (mean ± SD over {len(stock)} batches)",
         ["Case", "Own work, ms", "Background, ms", "Over stock", "Whole step less stock's, ms"],
         rows,
     )
+    if {"histograms", "wandb.watch"} <= costs.keys():
+        print(f"\nHistograms cost {costs['histograms'] / costs['wandb.watch']:.3f} of wandb.watch")

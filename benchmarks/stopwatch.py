@@ -1,30 +1,39 @@
-"""The time that a logger takes for itself inside training steps."""
+"""The time that a logger takes for itself inside training, told by whose code is running.
 
+A timer's signal arrives every millisecond. Python handles it as soon as the running operation
+returns, so the time since the last one belongs to the innermost frame that has an owner. No
+function is patched, and no work of a logger can go unseen.
+"""
+
+import dis
+import functools
+import signal
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
-from unittest.mock import patch
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
 
 import psutil
 import torch
 
-from onmt_gradlog.capture import cells, fused, states, tape
-from onmt_gradlog.opennmt import accumulation, sampling
-from onmt_gradlog.training.recorder import Recorder
-
-from .peers import Peer
-
-# Where we do our work. What this misses shows in the whole runs.
-OWN_WORK = (
-    (Recorder, ("begin", "consume", "end")),
-    (accumulation.Accumulation, ("__init__", "_record_states", "_backward_done")),
-    (sampling.StateSampling, ("start",)),
-    (states.StateCapture, ("_saw",)),
-    (cells.CellTap, ("_saw",)),
-    (fused, ("_lengths",)),
-    (tape.Tape, ("_copy", "keep_gradient")),
+LOGGER, RNN, TRAINER = "logger", "rnn", "trainer"
+_INTERVAL = 0.001
+_RESUME = dis.opmap.get("RESUME")
+# The first that a file's path holds. Our stand-ins call the trainer's work in torch directly.
+_OWNERS = (
+    ("/torch/optim/", TRAINER),
+    ("/torch/nn/utils/clip_grad", TRAINER),
+    ("/onmt/", TRAINER),
+    ("/onmt_gradlog/opennmt/trainer", TRAINER),  # The graph is freed on the way back to here.
+    # A tapped RNN runs the trainer's kernel, so its cost is this time less that of a stock step.
+    ("/torch/nn/modules/rnn", RNN),
+    ("/onmt_gradlog/capture/taps", RNN),
+    ("/onmt_gradlog/", LOGGER),
+    ("/wandb/", LOGGER),
+    ("/tensorboardX/", LOGGER),
+    ("/benchmarks/peers", LOGGER),
 )
 
 
@@ -41,34 +50,38 @@ def background_seconds() -> float:
     return threads + sum(sum(p.cpu_times()[:2]) for p in psutil.Process().children(recursive=True))
 
 
+@functools.cache
+def _owner(path: str) -> str | None:
+    return next((owner for part, owner in _OWNERS if part in path), None)
+
+
 class Stopwatch:
-    """Adds up the time inside our functions and some peers', with nested calls counted once."""
-
-    def __init__(self) -> None:
-        self._seconds = 0.0
-        self._running = False
-
-    def lap(self) -> float:
-        seconds, self._seconds = self._seconds, 0.0
-        return seconds
+    def __init__(self, clock: Callable[[], float] = now) -> None:
+        self._clock = clock
+        self.seconds: dict[str, float] = dict.fromkeys((LOGGER, RNN, TRAINER), 0.0)
+        self.by_function: Counter[str] = Counter()  # The loggers', in microseconds.
 
     @contextmanager
-    def attached(self, *peers: Peer) -> Iterator[None]:
-        places = [(owner, name) for owner, names in OWN_WORK for name in names]
-        with ExitStack() as patches:
-            for owner, name in (*places, *(place for peer in peers for place in peer.own_work())):
-                patches.enter_context(patch.object(owner, name, self._timed(getattr(owner, name))))
-            yield
+    def running(self) -> Iterator["Stopwatch"]:
+        self._last = self._clock()
+        earlier = signal.signal(signal.SIGALRM, self._tick)
+        signal.setitimer(signal.ITIMER_REAL, _INTERVAL, _INTERVAL)
+        try:
+            yield self
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            signal.signal(signal.SIGALRM, earlier)
 
-    def _timed(self, plain: Any) -> Any:
-        def timed(*args: Any, **kwargs: Any) -> Any:
-            if self._running:
-                return plain(*args, **kwargs)
-            self._running, start = True, now()
-            try:
-                return plain(*args, **kwargs)
-            finally:
-                self._running = False
-                self._seconds += now() - start
-
-        return timed
+    def _tick(self, number: int, frame: FrameType | None) -> None:
+        # At a function's very start, the time is its caller's: a hook is not the backward pass.
+        if frame and (frame.f_lasti < 0 or frame.f_code.co_code[frame.f_lasti] == _RESUME):
+            frame = frame.f_back
+        while frame and not _owner(frame.f_code.co_filename):
+            frame = frame.f_back
+        owner = _owner(frame.f_code.co_filename) if frame else None
+        moment = self._clock()
+        elapsed, self._last = moment - self._last, moment
+        self.seconds[owner or TRAINER] += elapsed
+        if frame and owner == LOGGER:
+            place = frame.f_code.co_filename.rpartition("onmt_gradlog/")[2]
+            self.by_function[f"{place}:{frame.f_code.co_name}"] += round(elapsed * 1e6)

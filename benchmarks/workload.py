@@ -12,6 +12,14 @@ import yaml
 MODELS: dict[str, dict[str, Any]] = {
     "lstm": {},  # OpenNMT's default: 2 layers of 500 units, SGD, 64 sentences.
     "small-lstm": {"hidden_size": 128, "word_vec_size": 128},
+    "first-run": {
+        "encoder_type": "brnn",
+        "hidden_size": 64,
+        "word_vec_size": 64,
+        "batch_size": 32,
+        "optim": "adam",
+        "learning_rate": 0.005,
+    },
     "transformer": {
         "encoder_type": "transformer",
         "decoder_type": "transformer",
@@ -98,3 +106,8 @@ def _generate(path: Path, words: int) -> Path:
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     lines = ["| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows)]
     print(f"\n{title}\n", *lines, sep="\n", flush=True)
+
+
+def print_profile(name: str, microseconds: Counter[str], steps: int) -> None:
+    shares = (f"{place} {time / steps / 1000:.1f}" for place, time in microseconds.most_common(8))
+    print(f"\nWhere the time of {name} goes, in ms a step: {', '.join(shares)}", flush=True)

@@ -80,7 +80,7 @@ class Replay:
         with self._again(one) as batch, states_only(self.adapter.model):
             with blame.attached(), capture.attached(), one.autocast():
                 losses = forward(self.adapter, batch).sentence_losses
-            blame.check("loss", "the loss", losses)
+            blame.check("loss", "the loss", losses.sum())
             (losses.sum() * (loss_scale / self.divisor)).backward()
         # Sentences do not mix, so a bad gradient anywhere in one arrives at its own embeddings.
         bad = ~losses.isfinite()

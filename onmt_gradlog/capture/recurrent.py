@@ -93,11 +93,16 @@ def _layer_pass(
 
 def _mirrored(sequence: Tensor, lengths: list[int] | None) -> Tensor:
     """Each sentence reversed within its length. Without packing, padding is read too."""
-    if lengths is None:
+    if lengths is None or min(lengths) == sequence.shape[1]:
         return sequence.flip(1)
-    times, ends = torch.arange(sequence.shape[1]), torch.tensor(lengths)[:, None] - 1
-    places = torch.where(times <= ends, ends - times, times).to(sequence.device)
-    return sequence.take_along_dim(places[..., None], dim=1)
+    rows, time = sequence.shape[:2]
+    places = [
+        row * time + (n - 1 - t if t < n else t)
+        for row, n in enumerate(lengths)
+        for t in range(time)
+    ]
+    index = torch.tensor(places).to(sequence.device)
+    return sequence.flatten(0, 1).index_select(0, index).unflatten(0, (rows, time))
 
 
 def _ends(sequence: Tensor, lengths: list[int] | None) -> Tensor:

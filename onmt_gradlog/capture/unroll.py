@@ -55,13 +55,14 @@ def lstm(layer: LayerPass) -> dict[str, Tensor]:
     db_per_dc = torch.cat([g * i * (1 - i), before * f * (1 - f), i * (1 - g**2)], dim=2)
     db_per_dh = squashed * o * (1 - o)
     dh, dc = layer.incoming
-    for t in reversed(range(dh.shape[1])):
-        dh_t = dh[:, t]
-        dc_t = dc[:, t].addcmul_(dh_t, dc_per_dh[:, t])
+    dh_at, dc_at, f_at, dc_per_dh_at = (each.unbind(1) for each in (dh, dc, f, dc_per_dh))
+    per_state = torch.cat([db_per_dc, db_per_dh], dim=2).unbind(1)
+    for t in reversed(range(len(dh_at))):
+        dc_t = dc_at[t].addcmul_(dh_at[t], dc_per_dh_at[t])
         if t:
-            dc[:, t - 1].addcmul_(dc_t, f[:, t])
-            db = torch.cat([dc_t.repeat(1, 3) * db_per_dc[:, t], dh_t * db_per_dh[:, t]], dim=1)
-            dh[:, t - 1].addmm_(db, w_hh)
+            dc_at[t - 1].addcmul_(dc_t, f_at[t])
+            db = torch.cat([dc_t, dc_t, dc_t, dh_at[t]], dim=1).mul_(per_state[t])
+            dh_at[t - 1].addmm_(db, w_hh)
     return signals | {"dh": dh, "dc": dc}
 
 

@@ -63,6 +63,7 @@ class StepRules:
         self._first_loss = math.nan
         self._best_loss, self._best_step = math.inf, 0
         self._clipped, self._overflowed, self._diverged = Streaks(1), Streaks(1), Streaks(1)
+        self._high = Streaks(WINDOW)
         self._is_first_step = True
 
     def remember(self, row: StepRow) -> None:
@@ -151,8 +152,10 @@ class StepRules:
     def _diverging(self, row: StepRow) -> Iterator[Finding]:
         level = median(self._losses) if self._losses else math.nan
         # A converged loss may double by chance, but it stays far under that of the first step.
-        limit = max(DIVERGING_FACTOR * self._best_loss, self._first_loss / 2)
-        if self._diverged.update(["loss"] * (self._best_loss > 0 and level > limit)):
+        # And a healthy run may have a bad stretch, from which it comes back.
+        doubled = 0 < DIVERGING_FACTOR * self._best_loss < level
+        lasts = self._high.update(["loss"] * (doubled and level > self._first_loss / 2))
+        if self._diverged.update(lasts or ["loss"] * (doubled and level > self._first_loss)):
             yield Finding(
                 "diverging",
                 row.step,

@@ -13,6 +13,7 @@ from typing import Any
 import numba
 import numpy as np
 import torch
+from llvmlite import ir
 from numba.extending import intrinsic
 from numpy import ndarray
 from torch import Tensor
@@ -23,8 +24,9 @@ from .summaries import CODES, NOTHING, SHIFT, Summaries, starts_of
 # difference, as it replaces the copy.
 READ, COPY, SUBTRACT, SUBTRACT_AND_KEEP = range(4)
 
-_BLOCK = 1024
-_JOB = 1 << 21  # Values that one thread takes at a time.
+_BLOCK = 256
+_AHEAD = 1024  # Values. Memory is asked for these early, so that reading overlaps the arithmetic.
+_JOB = 1 << 20  # Values that one thread takes at a time.
 _MAGNITUDE = 0x7FFFFFFF
 
 # Sums may be reordered, for SIMD. NaN and infinity keep their meaning.
@@ -34,36 +36,55 @@ _compiled = numba.njit(
 
 
 def summarize(
-    sources: Sequence[Tensor], bins: bool, mode: int = READ, copies: Sequence[Tensor] = ()
+    sources: Sequence[Tensor],
+    bins: bool,
+    mode: int = READ,
+    copies: Sequence[Tensor] = (),
+    parts: Sequence[int] = (),
 ) -> Summaries:
-    """The tensors must be contiguous float32 on the CPU, and each copy of its source's size."""
-    jobs = np.array(
-        [
-            (s.data_ptr(), c.data_ptr(), s.numel())
-            for s, c in zip(sources, copies or sources, strict=True)
-        ]
-    )
-    per_source = np.maximum(1, -(-jobs[:, 2] // _JOB))
-    starts, total = starts_of(per_source), int(jobs[:, 2].sum())
-    if total > _JOB:
-        jobs = jobs.repeat(per_source, axis=0)
-        offsets = (np.arange(len(jobs)) - starts.repeat(per_source)) * _JOB
-        jobs[:, :2] += 4 * offsets[:, None]
-        jobs[:, 2] = np.minimum(jobs[:, 2] - offsets, _JOB)
-    table = np.empty((len(jobs), len(NOTHING)))
-    counts = np.zeros((len(jobs), CODES * bins), np.int64)
+    """The tensors must be contiguous float32 on the CPU, and each copy of its source's size.
 
-    def run(first: int, last: int) -> None:
-        _run(jobs[first:last], mode, table[first:last], counts[first:last])
+    With `parts`, each source is cut into that many equal ones, which get a row each.
+    """
+    spans = [(source.data_ptr(), source.numel()) for source in sources]
+    if parts:
+        cut = zip(spans, parts, strict=True)
+        spans = [(at + 4 * i * (size // n), size // n) for (at, size), n in cut for i in range(n)]
+    jobs = np.empty((len(spans), 3), np.int64)
+    jobs[:, ::2] = spans
+    jobs[:, 1] = [copy.data_ptr() for copy in copies] if copies else jobs[:, 0]
+    if sum(size for _, size in spans) > _JOB:
+        return _in_threads(jobs, mode, bins)
+    table, counts = _results(len(jobs), bins)
+    _run(jobs, mode, table, counts)
+    return Summaries(table, counts if bins else None)
 
-    threads = min(torch.get_num_threads(), total // _JOB)
-    if threads > 1:
-        cuts = [0, *np.flatnonzero(np.diff(starts_of(jobs[:, 2]) // _JOB)) + 1, len(jobs)]
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(run, cuts[:-1], cuts[1:]))
-    else:
-        run(0, len(jobs))
+
+def _in_threads(wholes: ndarray, mode: int, bins: bool) -> Summaries:
+    per_whole = np.maximum(1, -(-wholes[:, 2] // _JOB))
+    starts, jobs = starts_of(per_whole), wholes.repeat(per_whole, axis=0)
+    offsets = (np.arange(len(jobs)) - starts.repeat(per_whole)) * _JOB
+    jobs[:, :2] += 4 * offsets[:, None]
+    jobs[:, 2] = np.minimum(jobs[:, 2] - offsets, _JOB)
+    table, counts = _results(len(jobs), bins)
+    cuts = [0, *np.flatnonzero(np.diff(starts_of(jobs[:, 2]) // _JOB)) + 1, len(jobs)]
+
+    turns, threads = iter(list(map(slice, cuts, cuts[1:]))), torch.get_num_threads()
+
+    def work() -> None:
+        for turn in turns:
+            _run(jobs[turn], mode, table[turn], counts[turn])
+
+    with ThreadPoolExecutor(threads) as pool:
+        helpers = [pool.submit(work) for _ in range(min(threads, len(cuts) - 1) - 1)]
+        work()
+        for helper in helpers:
+            helper.result()
     return Summaries(table, counts if bins else None).joined(starts)
+
+
+def _results(jobs: int, bins: bool) -> tuple[ndarray, ndarray]:
+    return np.empty((jobs, len(NOTHING))), np.zeros((jobs, CODES * bins), np.int32)
 
 
 @intrinsic
@@ -72,6 +93,19 @@ def _pointer(context: Any, address: Any) -> Any:
         return builder.inttoptr(args[0], context.get_value_type(numba.types.voidptr))
 
     return numba.types.voidptr(address), generate
+
+
+@intrinsic
+def _prefetch(context: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pointer = builder.inttoptr(args[0], context.get_value_type(numba.types.voidptr))
+        # For reading, into the second cache, as data.
+        hints = [context.get_constant(numba.int32, hint) for hint in (0, 2, 1)]
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, *(hint.type for hint in hints)])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind)
+        builder.call(function, [pointer, *hints])
+
+    return numba.types.void(address), generate
 
 
 @_compiled
@@ -87,6 +121,10 @@ def _run(jobs: ndarray, mode: int, table: ndarray, counts: ndarray) -> None:
         lowest, highest = np.inf, -np.inf
         for start in range(0, size, _BLOCK):
             block, own = source[start : start + _BLOCK], copy[start : start + _BLOCK]
+            for line in range(0, 4 * _BLOCK, 64):
+                _prefetch(jobs[job, 0] + 4 * (start + _AHEAD) + line)
+                if mode != READ:
+                    _prefetch(jobs[job, 1] + 4 * (start + _AHEAD) + line)
             if mode >= SUBTRACT:
                 for i in range(len(block)):
                     scratch[i] = block[i] - own[i]
@@ -116,10 +154,11 @@ def _run(jobs: ndarray, mode: int, table: ndarray, counts: ndarray) -> None:
         row = (1.0 * count, mean, spread, lowest, highest, 1.0 * zeros, 1.0 * (size - count))
         for column in range(len(row)):
             table[job, column] = row[column]
-        for tally in tallies:
-            for code in range(len(tally)):
-                counts[job, code] += tally[code]
-                tally[code] = 0
+        for code in range(tallies.shape[1]):
+            counts[job, code] = (
+                tallies[0, code] + tallies[1, code] + tallies[2, code] + tallies[3, code]
+            )
+        tallies.fill(0)
 
 
 @_compiled

@@ -19,7 +19,7 @@ from ..records.states import (
 from ..records.statistics import Measurement
 from .histogram import histograms
 from .statistics import summarize
-from .summaries import COUNT, Summaries
+from .summaries import COUNT, STATS, Summaries
 
 
 class StatePool:
@@ -57,7 +57,8 @@ class StatePool:
             self._attention_rows += len(rows)
 
     def measurement(self) -> Measurement:
-        stats, count = self._summaries.stats(), self._summaries.table[:, COUNT]
+        stats = dict(zip(STATS, self._summaries.stats(), strict=True))
+        count = self._summaries.table[:, COUNT]
         count = np.where(count, count, np.nan)
         stats["rms"] = stats.pop("norm") / np.sqrt(count)
         ends = np.array([self._saturated.get(name, (np.nan, np.nan)) for name in self._places])

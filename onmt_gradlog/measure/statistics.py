@@ -74,6 +74,14 @@ def norms(tensors: Sequence[Tensor]) -> Norms:
     return found
 
 
+def norms_of_parts(tensors: Sequence[Tensor], parts: Sequence[int]) -> ndarray:
+    """Each tensor's rows are cut into that many equal parts."""
+    if kernel := _kernel_for(tensors):
+        return kernel.summarize(tensors, False, parts=parts).norms.values
+    cut = zip(dense(tensors), parts, strict=True)
+    return norms([part for tensor, count in cut for part in tensor.chunk(count)]).values
+
+
 def copy_and_summarize(tensors: Sequence[Tensor], copies: list[Tensor], bins: bool) -> Summaries:
     """`copies` come from `buffers_like`."""
     if kernel := _kernel_for(tensors):
@@ -86,8 +94,11 @@ def summarize_change(
     tensors: Sequence[Tensor], copies: list[Tensor], bins: bool, keep: bool
 ) -> Summaries:
     """Of each tensor less its earlier copy. With `keep`, that change then replaces the copy."""
-    if kernel := _kernel_for([*tensors, *copies]):
-        if any(t.shape != copy.shape for t, copy in zip(tensors, copies, strict=True)):
+    if kernel := _kernel_for(tensors):
+        if any(
+            t.shape != copy.shape or not copy.is_cpu
+            for t, copy in zip(tensors, copies, strict=True)
+        ):
             raise ValueError("a parameter changed its shape during the step")
         mode = kernel.SUBTRACT_AND_KEEP if keep else kernel.SUBTRACT
         return kernel.summarize(tensors, bins, mode, copies)

@@ -15,6 +15,8 @@ CODES = 1 << (32 - SHIFT)
 # SPREAD is the norm of their deviations from the mean.
 COUNT, MEAN, SPREAD, LOW, HIGH, ZEROS, NONFINITE = range(7)
 NOTHING = (0.0, 0.0, 0.0, np.inf, -np.inf, 0.0, 0.0)
+STATS = ("norm", "mean", "std", "min", "max", "zero_fraction", "nonfinite")
+_STAT_COLUMNS = np.array([SPREAD, MEAN, SPREAD, LOW, HIGH, ZEROS, NONFINITE])
 
 
 class Norms(NamedTuple):
@@ -48,7 +50,7 @@ class Summaries(NamedTuple):
         level = np.sqrt(table[:, COUNT]) * table[:, MEAN]
         return Norms(np.hypot(table[:, SPREAD], level), table[:, NONFINITE])
 
-    def take(self, places: ndarray | Sequence[int]) -> "Summaries":
+    def take(self, places: ndarray | slice) -> "Summaries":
         return Summaries(self.table[places], None if self.bins is None else self.bins[places])
 
     def joined(self, starts: ndarray) -> "Summaries":
@@ -69,30 +71,45 @@ class Summaries(NamedTuple):
         whole[:, SPREAD] = np.hypot.reduceat(np.hypot(parts[:, SPREAD], between), starts)
         if self.bins is None:
             return Summaries(whole)
-        runs = zip(starts.tolist(), ends.tolist(), strict=True)
-        return Summaries(whole, np.stack([self.bins[a:b].sum(axis=0) for a, b in runs]))
+        # A narrow sum is much the quicker.
+        kind = (
+            self.bins.dtype
+            if (whole[:, COUNT] + whole[:, NONFINITE]).max() < 2**31
+            else np.dtype(np.int64)
+        )
+        bins = self.bins[starts].astype(kind, copy=False)
+        for row in np.flatnonzero(ends - starts > 1).tolist():
+            self.bins[starts[row] : ends[row]].sum(axis=0, dtype=kind, out=bins[row])
+        return Summaries(whole, bins)
+
+    def scaled(self, factor: float) -> "Summaries":
+        """After every value is multiplied by a positive factor. The bins stay as they were."""
+        table = self.table.copy()
+        table[:, [MEAN, SPREAD, LOW, HIGH]] *= factor
+        return Summaries(table, self.bins)
 
     def __or__(self, other: "Summaries") -> "Summaries":
         """Row by row, the summary of both sets of values."""
         things = len(self.table)
         pairs = np.stack([self.table, other.table], axis=1).reshape(2 * things, -1)
-        bins = None if self.bins is None or other.bins is None else self.bins + other.bins
+        bins = (
+            None
+            if self.bins is None or other.bins is None
+            else np.add(self.bins, other.bins, dtype=np.int64)
+        )
         return Summaries(Summaries(pairs).joined(np.arange(0, 2 * things, 2)).table, bins)
 
-    def stats(self) -> dict[str, ndarray]:
-        """Where no value is finite, only their count is given."""
-        table = self.table
-        one = np.where(table[:, COUNT], 1.0, np.nan)
-        count = table[:, COUNT] * one
-        return {
-            "norm": self.norms.values * one,
-            "mean": table[:, MEAN] * one,
-            "std": table[:, SPREAD] / np.sqrt(count),
-            "min": table[:, LOW] * one + 0.0,  # The sum turns -0.0 into 0.0.
-            "max": table[:, HIGH] * one + 0.0,
-            "zero_fraction": table[:, ZEROS] / count,
-            "nonfinite": table[:, NONFINITE],
-        }
+    def stats(self) -> ndarray:
+        """A row for each of `STATS`. Where no value is finite, only their count is given."""
+        columns = self.table.T
+        stats = columns[_STAT_COLUMNS] + 0.0  # The sum turns -0.0 into 0.0.
+        count = np.maximum(columns[COUNT], 1)
+        stats[0] = self.norms.values
+        stats[2] /= np.sqrt(count)
+        stats[5] /= count
+        if not columns[COUNT].all():
+            stats[:-1, columns[COUNT] == 0] = np.nan
+        return stats
 
 
 def of_zeros(counts: ndarray, bins: bool) -> Summaries:

@@ -8,7 +8,7 @@ from .style import Figure
 
 _TOKEN_LABEL = 24
 _SCALES: dict[str, dict[str, Any]] = {
-    "signed": {"colorscale": "RdBu", "zmid": 0},
+    "signed": {"colorscale": [[0, "#3b1a78"], [0.5, "#ffffff"], [1, "#a85400"]], "zmid": 0},
     "gate": {"colorscale": "Viridis", "zmin": 0, "zmax": 1},
     # Up to the largest weight: over 40 tokens, none may be near 1.
     "weights": {"colorscale": [[0, "#ffffff"], [1, "#08306b"]], "zmin": 0},

@@ -22,6 +22,8 @@ from ..records.rows import Finding
 from ..records.statistics import STATISTICS, Histogram, Measurement
 
 _CURVES = {statistic.name for statistic in STATISTICS if statistic.is_curve}
+# HistogramProto's min, max, num, sum and sum_squares, each after the byte that names its field.
+_FIVE_DOUBLES = struct.Struct("<" + "Bd" * 5)
 _OVERVIEW = "0_overview"  # TensorBoard sorts its sections by name.
 
 
@@ -47,15 +49,18 @@ def of_curves(step: int, kind: str, measurement: Measurement) -> bytes:
 
 
 def of_histograms(step: int, kind: str, histograms: Mapping[str, Histogram]) -> bytes:
-    event = Event()
+    """Encoded here, since protobuf's own classes take arrays one Python number at a time."""
+    values = []
     for name, (edges, counts, total, total_squares) in histograms.items():
         if len(counts):
-            histogram, limits = event.summary.value.add(tag=f"{kind}/{name}").histo, edges.tolist()
-            histogram.min, histogram.max, histogram.num = limits[0], limits[-1], counts.sum()
-            histogram.sum, histogram.sum_squares = total, total_squares
-            histogram.bucket_limit.extend(limits[1:])
-            histogram.bucket.extend(counts.astype(float).tolist())
-    return _record(event.SerializeToString(), step=step)
+            sums = _FIVE_DOUBLES.pack(
+                9, edges[0], 17, edges[-1], 25, counts.sum(), 33, total, 41, total_squares
+            )
+            arrays = _field(6, edges[1:].tobytes()) + _field(7, counts.astype("<f8").tobytes())
+            values.append(
+                _field(1, _field(1, f"{kind}/{name}".encode()) + _field(5, sums + arrays))
+            )
+    return _record(_field(5, b"".join(values)), step=step)
 
 
 def of_finding(finding: Finding) -> bytes:
@@ -95,6 +100,15 @@ def _template(
     sizes = np.array([Summary(value=[value]).ByteSize() for value in values], int)
     ends = len(encoded) - sizes.sum() + sizes.cumsum()
     return np.frombuffer(encoded, np.uint8), shown, (ends[:, None] + np.arange(-4, 0)).ravel()
+
+
+def _field(number: int, content: bytes) -> bytes:
+    """A protobuf field with a length: its key, that length in groups of 7 bits, and its content."""
+    head, length = [number << 3 | 2], len(content)
+    while length > 127:
+        head.append(length & 127 | 128)
+        length >>= 7
+    return bytes([*head, length]) + content
 
 
 def _record(more: bytes = b"", **fields: Any) -> bytes:

@@ -99,7 +99,7 @@ def whole_or_absent(path: Path, durable: bool = False) -> Iterator[BinaryIO]:
     """A file that gets its name only once it is complete, with the umask's permissions."""
     partial = path.with_name(path.name + PARTIAL)
     try:
-        with open(partial, "w+b") as file:
+        with open(partial, "w+b", buffering=1 << 18) as file:
             yield file
             if durable:
                 file.flush()

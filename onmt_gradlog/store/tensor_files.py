@@ -49,13 +49,14 @@ class Content:
     def __init__(self, tensors: Mapping[str, Tensor | ndarray], about: Any = None) -> None:
         described = [(name, t, *_code_and_width(t.dtype)) for name, t in tensors.items()]
         described.sort(key=lambda entry: -entry[3])  # Wide types first, so that all are aligned.
-        header: dict[str, Any] = {"__metadata__": {"about": json.dumps(about)}}
-        offset = 0
+        entries, offset = [f'"__metadata__":{json.dumps({"about": json.dumps(about)})}'], 0
         for name, tensor, code, width in described:
-            end = offset + math.prod(tensor.shape) * width
-            header[name] = {"dtype": code, "shape": tensor.shape, "data_offsets": (offset, end)}
-            offset = end
-        encoded = json.dumps(header, separators=(",", ":")).encode()
+            shape = [*tensor.shape]
+            start, offset = offset, offset + math.prod(shape) * width
+            entries.append(
+                f'{json.dumps(name)}:{{"dtype":"{code}","shape":{shape},"data_offsets":[{start},{offset}]}}'
+            )
+        encoded = f"{{{','.join(entries)}}}".encode()
         encoded += b" " * (-len(encoded) % 8)
         self._header = struct.pack("<Q", len(encoded)) + encoded
         self._tensors = [tensor for _, tensor, _, _ in described]
@@ -77,6 +78,9 @@ def _code_and_width(dtype: Any) -> tuple[str, int]:
 def _bytes(tensor: Tensor) -> memoryview | bytes:
     import torch  # Not at the top: reading histograms must not load it.
 
+    if tensor.dtype is torch.float32 and tensor.layout is torch.strided:
+        array = tensor.numpy(force=True)
+        return array.data if array.flags.c_contiguous and array.size else array.tobytes()
     if not tensor.numel():
         return b""
     dense = tensor.detach().to_dense()

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from ..capture.clipping import ClipLedger
 from ..diagnose.evidence import Witness
 from ..measure.summaries import Norms, Summaries
 from ..records.rows import Finding, StepRow
@@ -37,6 +38,7 @@ class Sample:
     norms: Norms  # Of `grad`.
     summaries: Summaries | None  # The same read of `grad`, in full, if that was wanted.
     is_healthy: bool = False  # Finite, and applied. Known from `before_update` on.
+    ledger: ClipLedger | None = None  # Is told of each clipping.
     overview: dict[str, float] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
 

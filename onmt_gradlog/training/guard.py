@@ -88,7 +88,7 @@ class Guard:
             name = evidence.culprit if leads else name
             origin = f"In a replay, the first to go bad was {evidence.place}."
             facts.insert(0 if leads else len(facts), origin)
-        elif evidence and not evidence.failed:
+        elif evidence and fault.hit and not evidence.failed:
             facts.append(
                 "In a replay every module's forward and backward output was finite, so the fault "
                 "is in the gradient of these parameters themselves, in a hook on them, or in a "

@@ -104,7 +104,7 @@ class Recorder:
         copy = GradientCopy(options, self.chosen)
         self.quantities = [
             Origins(),
-            *[Gradients(self.chosen, copy)] * options.log_gradients,
+            *[Gradients(self.chosen, copy, bool(self.edits.stages))] * options.log_gradients,
             *[copy] * options.gradlog_cosines,
             *[Updates(self.chosen, copy, self._advice)] * options.log_updates,
             *[Sentences(self.parameters, self._advice)] * options.log_hidden_states,

@@ -77,10 +77,13 @@ class Step:
         **kwargs: Any,
     ) -> Tensor:
         """Clip as `using` does, and note its factor: its fp32 norm is not quite the true one."""
+        params = list(params)
         norm = using(params, max_norm, *args, **kwargs)
         factor = float((max_norm / (norm + 1e-6)).clamp(max=1.0))
         if not factor >= self._row.clip_factor:  # Unlike min(), this keeps a NaN.
             self._row.clip_factor = factor
+        if self._sample.ledger:
+            self._sample.ledger.note((param.grad for param in params), factor)
         return norm
 
     def consume(self) -> None:
@@ -171,7 +174,7 @@ class Step:
 
     def _finish(self) -> None:
         row, sample = self._row, self._sample
-        sample.gradients = {}  # So that `zero_grad` can free them.
+        sample.gradients, sample.ledger = {}, None  # So that `zero_grad` can free them.
         for quantity in self._listeners:
             self._record.succeeded(quantity.name)
         self._record.report(sample.findings)

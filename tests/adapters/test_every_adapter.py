@@ -241,7 +241,14 @@ def test_several_checkpoints_give_a_step_each(project):
 def test_every_origin_points_at_the_text_that_was_trained(project, workers, ranks):
     pairs = {"first": sentence_pairs(37, seed=2), "second": sentence_pairs(23, seed=3)}
     data = {name: project.write_corpus(name, own) for name, own in pairs.items()}
-    keys = {"data": data, "num_workers": workers, "bucket_size": 20, "train_steps": 14, "accum_count": 2, **project.FILTER}
+    keys = {
+        "data": data,
+        "num_workers": workers,
+        "bucket_size": 20,
+        "train_steps": 14,
+        "accum_count": 2,
+        **project.FILTER,
+    }
     keys |= {"gradlog_sentences": "all", "gradlog_state_every": 1, "gradlog_states": "attention"}
     prepare = two_ranks() if ranks > 1 else forked_workers
     project.train(log_hidden_states=True, prepare=prepare, **keys, **TWO_RANKS if ranks > 1 else {})

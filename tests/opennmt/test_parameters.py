@@ -5,8 +5,10 @@ import pytest
 import torch
 
 from onmt_gradlog import open_run
+from onmt_gradlog.capture import clipping
+from onmt_gradlog.training.quantities import gradients
 from tests.support import events, slow
-from tests.support.plant import loss_scaler, needs_cpu_scaler, on_trainer, spy
+from tests.support.plant import loss_scaler, needs_cpu_scaler, on_trainer, spy, together
 from tests.support.workspace import EVERY_STEP, SWITCHES
 
 KINDS = ("grad", "applied_grad", "update", "weight")
@@ -22,6 +24,10 @@ def recorded_and_spied(project, ours=EVERY_STEP, **keys):
     project.train(**ours, **keys)
     project.stock(prepare=on_trainer(spy("spy.pt")), **keys)
     return project.run(), torch.load(project / "spy.pt")
+
+
+def as_if_large():
+    clipping.SMALLEST_MODEL = 1
 
 
 def joined(seen, kind, group="model"):
@@ -155,10 +161,28 @@ def test_a_forks_own_change_to_the_gradients_shows_in_applied_grad(project, chan
         plain = trainer.optim.step
         trainer.optim.step = lambda: (change(trainer.model.generator.weight.grad), plain())
 
-    project.train(**EVERY_STEP, prepare=on_trainer(change_inside_step))
+    project.train(**EVERY_STEP, prepare=together(as_if_large, on_trainer(change_inside_step)))
     run, name = project.run(), "generator.weight"
     found = slow.by_name(run.scalars("applied_grad").query("step == 2"))[name]
     slow.assert_statistics(found, run.tensors(2)[f"applied_grad/{name}"])
+
+
+@pytest.mark.core
+def test_clipping_alone_costs_a_large_models_applied_grad_no_second_pass(project):
+    def count_passes():
+        plain = gradients.summarize
+        gradients.summarize = lambda *args: print("A SECOND PASS") or plain(*args)
+
+    keys = {**EVERY_STEP, "max_grad_norm": 0.5}
+    assert (
+        len(project.train(name="small", **keys, prepare=count_passes).lines("A SECOND PASS")) == 3
+    )
+    assert not project.train(**keys, prepare=together(as_if_large, count_passes)).lines(
+        "A SECOND PASS"
+    )
+    project.stock(prepare=on_trainer(spy("spy.pt")), max_grad_norm=0.5)
+    assert (project.run().steps()["clip_factor"] < 1).all()
+    assert_step(project.run(), 2, torch.load(project / "spy.pt")[2])
 
 
 def test_intervals_and_selection(project):

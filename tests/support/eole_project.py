@@ -31,7 +31,9 @@ class EoleProject(Trainings):
     FILTER = {  # noqa: RUF012
         "transforms": ["onmt_tokenize", "filtertoolong"],
         "transforms_configs": {
-            "onmt_tokenize": {f"{side}_onmttok_kwargs": {"mode": "space"} for side in ("src", "tgt")},
+            "onmt_tokenize": {
+                f"{side}_onmttok_kwargs": {"mode": "space"} for side in ("src", "tgt")
+            },
             "filtertoolong": {"src_seq_length": 7},
         },
     }

@@ -20,6 +20,7 @@ from onmt_gradlog.measure.statistics import (
     summarize,
     summarize_change,
 )
+from onmt_gradlog.measure.summaries import STATS
 from onmt_gradlog.measure.values import buffers_like
 from tests.support import slow
 from tests.support.far_device import DEVICE, far_device
@@ -28,7 +29,7 @@ seeded = settings(max_examples=80, derandomize=True, deadline=None, database=Non
 
 
 def assert_summaries(summaries, tensors):
-    stats = summaries.stats()
+    stats = dict(zip(STATS, summaries.stats(), strict=True))
     for index, (tensor, histogram) in enumerate(zip(tensors, histograms(summaries), strict=True)):
         slow.assert_statistics({name: values[index] for name, values in stats.items()}, tensor)
         slow.assert_histogram(histogram, tensor)
@@ -84,7 +85,9 @@ def test_25_million_values():
     tensor = torch.rand(25_000_000, generator=torch.Generator().manual_seed(0)) - 0.3
     expected = slow.statistics(tensor)
     for summaries in (summarize([tensor], bins=True), summarize([tensor], bins=True, fused=False)):
-        assert {k: v[0] for k, v in summaries.stats().items()} == pytest.approx(expected, rel=1e-6)
+        assert {k: v[0] for k, v in zip(STATS, summaries.stats(), strict=True)} == pytest.approx(
+            expected, rel=1e-6
+        )
     slow.assert_histogram(histograms(summaries)[0], tensor)
 
 
@@ -143,7 +146,9 @@ def test_rows_of_zeros_among_others():
 def test_without_a_finite_value_only_the_count_remains(tensor, fused):
     summaries = summarize([tensor], bins=True, fused=fused)
     stats = {
-        name: values[0] for name, values in summaries.stats().items() if values[0] == values[0]
+        name: values[0]
+        for name, values in zip(STATS, summaries.stats(), strict=True)
+        if values[0] == values[0]
     }
     assert stats == {"nonfinite": len(tensor)}
     assert histograms(summaries)[0].counts.tolist() == []

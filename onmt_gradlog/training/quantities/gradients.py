@@ -1,5 +1,6 @@
 """`grad` and `applied_grad`."""
 
+from ...capture.clipping import ClipLedger
 from ...measure.parameters import add_gate_norms
 from ...measure.statistics import summarize
 from ...store.writer import RunWriter
@@ -11,7 +12,8 @@ from .parameters import Chosen
 class Gradients(Quantity):
     name = "gradients"
 
-    def __init__(self, chosen: Chosen, copy: GradientCopy) -> None:
+    def __init__(self, chosen: Chosen, copy: GradientCopy, has_edits: bool) -> None:
+        self._has_edits = has_edits
         self._chosen = chosen
         self._copy = copy
 
@@ -30,10 +32,18 @@ class Gradients(Quantity):
                 add_gate_norms(measurement, gradients, chosen.gates)
         chosen.write(sample, writer, "grad", measurement, gradients)
 
+    def before_update(self, sample: Sample, writer: RunWriter) -> None:
+        if sample.summaries is not None and sample.is_healthy and not self._has_edits:
+            sample.ledger = ClipLedger.where_worthwhile(sample.gradients)
+
     def on_applied(self, sample: Sample, writer: RunWriter) -> None:
-        """Read anew: edits, clipping and a fork's own optimizer may all have changed them."""
         gradients, measurement = sample.gradients, None
         if sample.summaries is not None and gradients:
-            summaries = summarize(list(gradients.values()), sample.due.histograms)
-            measurement = self._chosen.measurement(sample, gradients, summaries)
+            factor = sample.ledger.common_factor(gradients) if sample.ledger else None
+            summaries = (
+                sample.summaries
+                if factor
+                else summarize(list(gradients.values()), sample.due.histograms)
+            )
+            measurement = self._chosen.measurement(sample, gradients, summaries, factor or 1.0)
         self._chosen.write(sample, writer, "applied_grad", measurement, gradients)

@@ -39,8 +39,10 @@ class Chosen:
         self._outlines = [outline, *self._outlines[:1]]  # The weights' and the gradients'.
         return outline
 
-    def measurement(self, sample: Sample, names: Iterable[str], found: Summaries) -> Measurement:
-        return self.outline(names).measurement(found, sample.due.statistics)
+    def measurement(
+        self, sample: Sample, names: Iterable[str], found: Summaries, factor: float = 1.0
+    ) -> Measurement:
+        return self.outline(names).measurement(found, sample.due.statistics, factor)
 
     def bytes_per_step(self) -> int:
         kinds = 2 * (self._options.log_gradients + self._options.log_updates)

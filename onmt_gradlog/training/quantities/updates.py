@@ -23,6 +23,7 @@ class Updates(Quantity):
         self._gradient_copy = gradient_copy
         self._rules = UpdateRules(advice)
         self._copies: list[Tensor] = []
+        self._form: list[object] = []
 
     def is_due(self, sample: Sample) -> bool:
         if not sample.due.parameters:  # Fresh pages cost more than the copy, so it stays till now.
@@ -32,7 +33,10 @@ class Updates(Quantity):
     def before_update(self, sample: Sample, writer: RunWriter) -> None:
         weights = self._chosen.parameters.tensors
         tensors = list(weights.values())
-        if list(map(_form, tensors)) != list(map(_form, self._copies)):
+        if (
+            form := [(t.shape, t.device, t.dtype) for t in tensors]
+        ) != self._form or not self._copies:
+            self._form = form
             self._copies = []  # Before the new ones are made.
             self._copies = buffers_like(tensors)
         summaries = copy_and_summarize(tensors, self._copies, sample.due.histograms)
@@ -72,7 +76,3 @@ class Updates(Quantity):
             )
             matrices = {name: ratio for name, ratio in ratios.items() if weights[name].dim() > 1}
             sample.findings += self._rules.after_update(sample.row.step, matrices, whole)
-
-
-def _form(tensor: Tensor) -> tuple[object, ...]:
-    return tensor.shape, tensor.device, max(4, tensor.element_size())
