@@ -18,7 +18,7 @@ from unittest.mock import patch
 from .workload import OURS, Workload
 
 
-def run(*arguments: str | Path) -> dict[str, Any]:
+def run(*arguments: object) -> dict[str, Any]:
     command = [sys.executable, "-m", "benchmarks.process", *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode or "stopped recording" in done.stderr:

@@ -104,7 +104,7 @@ def _report(title: str, samples: dict[str, list[Timing]]) -> None:
         for s, (_, share) in DEFAULT_STEPS.items()
         if f"defaults: {s}" in cases
     ]:
-        cases["defaults"] = sum(sorts)
+        cases["defaults"] = np.sum(sorts, axis=0)
 
     def spread(seconds: np.ndarray) -> str:
         return f"{1000 * seconds.mean():,.1f} ± {1000 * seconds.std(ddof=1):,.1f}"
@@ -125,7 +125,7 @@ def _report(title: str, samples: dict[str, list[Timing]]) -> None:
             ]
         )
     print_table(
-        f"{title}: a stock step takes {spread(stock[:, 0])} ms (mean ± SD over {len(stock)} batches)",
+        f"{title}: a stock step takes {spread(stock[:, 0])} ms (mean ± SD of {len(stock)})",
         ["Case", "Own work, ms", "Background, ms", "Over stock", "Whole step less stock's, ms"],
         rows,
     )

@@ -20,6 +20,7 @@ gradlog_states: "*"
 gradlog_sentences: all
 gradlog_probe_src: runs/dates/src-probe.txt
 gradlog_probe_tgt: runs/dates/tgt-probe.txt
+gradlog_heads: false  # For Transformers.
 gradlog_cosines: true
 
 # Unlike all the rest, edits change what is trained.

@@ -234,7 +234,8 @@ def misplaced_options(config: Mapping[Any, Any], theirs: Collection[str] = ()) -
     for *parents, key in nested_keys(config):
         if key in TABLE or (parents != ["data"] and key not in theirs and is_meant_for_us(key)):
             meant = "" if key in TABLE else f" as {nearest(key, TABLE)}"
-            yield f"{key} is indented under {'.'.join(parents)}, but belongs at the top level{meant}"
+            above = ".".join(parents)
+            yield f"{key} is indented under {above}, but belongs at the top level{meant}"
 
 
 def add_flags(parser: ArgumentParser) -> None:

@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
 # tests/run.sh            every test on OpenNMT-py 3.5.1, then the core ones on each older release
-# tests/run.sh ARGS...    pytest with these arguments, on 3.5.1
+# tests/run.sh ARGS...    pytest with these arguments, on 3.5.1; -m "not slow" is the quick run
 set -euo pipefail
 # shellcheck source=scripts/environment.sh
 source "$(dirname "${BASH_SOURCE[0]}")/../scripts/environment.sh"
 cd "$ROOT"
 need test
+need_eole || echo "So Eole's tests will be skipped." >&2
 
 older=(3.4.3 3.1.1 3.0.4 2.3.0)
 export GRADLOG_RELEASES=$VENV/releases
@@ -24,8 +25,8 @@ python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 # One process for each release, side by side: every further one would import torch again.
 core_tests() {
     local output status=0
-    output=$(PYTHONPATH=$GRADLOG_RELEASES/$1 python -m pytest -q -p no:cacheprovider -m core 2>&1) ||
-        status=1
+    output=$(PYTHONPATH=$GRADLOG_RELEASES/$1 \
+        python -m pytest -q -p no:cacheprovider -m core tests/opennmt 2>&1) || status=1
     printf 'OpenNMT-py %s\n%s\n' "$1" "$output"
     return "$status"
 }

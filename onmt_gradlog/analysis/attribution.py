@@ -74,7 +74,8 @@ def _pass(
     Gives the unscaled vectors, the log-probabilities, and for each target position in turn the
     gradient of its log-probability at the scaled vectors.
     """
-    site, seen = adapter.layout.word_vectors, []
+    site = adapter.layout.word_vectors
+    seen: list[Tensor] = []
     assert site is not None
 
     def scale(module: Any, args: Any, output: Tensor) -> Tensor | None:

@@ -1,6 +1,6 @@
 """Eval-mode passes over given sentences: what probes, `trace` and `score` share."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -22,7 +22,7 @@ def choose_states(
     option: str,
     globs: Sequence[str],
     offered: Sequence[StateKey],
-    withheld: dict[str, Sequence[StateKey]],
+    withheld: Mapping[str, Sequence[StateKey]],
 ) -> list[StateKey]:
     """`withheld` says what else the user would have to give, and the states that would bring."""
     keys = {key.name: key for key in offered}
@@ -80,7 +80,8 @@ class Evaluator:
 
     def states(self, examples: Sequence[Example], into_parameters: bool = False) -> list[Sentence]:
         """One sentence per example, in order. Gradients are those of the summed loss."""
-        model, found = self._adapter.model, {}
+        model = self._adapter.model
+        found: dict[str, Tensor] = {}
         for group in groups(self._adapter, examples):
             with (
                 evaluating(self._adapter),
@@ -166,4 +167,4 @@ def _backward(prediction: Prediction, sentences: Sequence[Sentence], totals: Tot
 
 
 def _of_gradients(layout: Layout) -> Selection:
-    return Selection(layout, [key for key in layout.keys() if key.is_gradient])
+    return Selection(layout, [key for key in layout.offered() if key.is_gradient])

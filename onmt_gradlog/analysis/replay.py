@@ -103,9 +103,9 @@ class Replay:
 
     def _evidence(self) -> Evidence:
         rnns = (m for m in self.adapter.model.modules() if isinstance(m, nn.RNNBase))
-        if self.parameters.device.type == "cuda" and torch.backends.cudnn.enabled:
-            if any(rnn.dropout and rnn.num_layers > 1 for rnn in rnns):
-                return Evidence(caveats=["The dropout inside cuDNN's RNN could not be replayed."])
+        uses_cudnn = self.parameters.device.type == "cuda" and torch.backends.cudnn.enabled
+        if uses_cudnn and any(rnn.dropout and rnn.num_layers > 1 for rnn in rnns):
+            return Evidence(caveats=["The dropout inside cuDNN's RNN could not be replayed."])
         return Evidence()
 
 
@@ -121,4 +121,4 @@ def _as_caveat(evidence: Evidence) -> Iterator[None]:
 def _at_embeddings(layout: Layout) -> StateCapture:
     values = [p for p in layout.parts if isinstance(p, Signal) and p.key.signal == "embedding"]
     both = Layout([*values, *(Signal(s.key._replace(signal="dh"), s.site) for s in values)])
-    return StateCapture(Selection(both, both.keys()), None)
+    return StateCapture(Selection(both, both.offered()), None)

@@ -96,15 +96,15 @@ class Digest:
         if noise:
             lines += [
                 "",
-                f"Noise scale: {noise['noise_scale']:,.1f} sentences. Up to about that size, a larger "
-                "batch needs proportionally fewer steps; beyond it, little is gained. It is inf "
+                f"Noise scale: {noise['noise_scale']:,.1f} sentences. Up to about that size, a "
+                "larger batch needs proportionally fewer steps; beyond it, little is gained. It is inf "
                 "where these lines are too few to tell their mean gradient from 0.",
             ]
         if isinstance(cosines := noise.get("corpus_cosines"), dict) and cosines:
             lines += [
                 "",
-                "Cosines between the corpora's summed gradients. Near 1, two corpora teach the same; "
-                "near 0 they are unrelated; under 0, learning one undoes the other.",
+                "Cosines between the corpora's summed gradients. Near 1, two corpora teach the "
+                "same; near 0 they are unrelated; under 0, learning one undoes the other.",
                 *(f"{cosine:8.3f}  {a} and {b}" for (a, b), cosine in cosines.items()),
             ]
         return printable("\n".join(lines))

@@ -107,11 +107,11 @@ class Tracer:
             raise UsageError(f"{name('states', '')}: {error}") from None
         attributions = METHODS[method] if method else []
         withheld: dict[str, Sequence[StateKey]] = {
-            f"target sentences: give {targets}": layout.keys(request.heads),
-            name("heads"): layout.keys(heads=True),
+            f"target sentences: give {targets}": layout.offered(request.heads),
+            name("heads"): layout.offered(heads=True),
             name("attribute", '="integrated"'): METHODS["integrated"],
         }
-        offered = [*layout.keys(request.heads, has_targets), *attributions]
+        offered = [*layout.offered(request.heads, has_targets), *attributions]
         keys = choose_states(name("states", ""), wanted, offered, withheld)
         return [key for key in keys if key not in attributions]
 

@@ -109,7 +109,7 @@ class Layout:
     attentions: list[nn.Module] = field(default_factory=list)
     word_vectors: Site | None = None
 
-    def keys(self, heads: bool = False, has_targets: bool = True) -> list[StateKey]:
+    def offered(self, heads: bool = False, has_targets: bool = True) -> list[StateKey]:
         return [
             key
             for part in self.parts

@@ -59,6 +59,8 @@ class _LayerByLayer(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in _KERNELS:
             return func(*args, **(kwargs or {}))
+        before: tuple[Any, ...]
+        after: tuple[Any, ...]
         if self._packed is None:
             data, hx, weights, bias, layers, rate, training, both, batch_first = args
             before, after = (), (bias, 1, 0.0, training, both, False)

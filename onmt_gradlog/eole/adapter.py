@@ -72,7 +72,8 @@ class EoleAdapter:
         )
         specials = vocabs["specials"]
         self.vocabulary = Vocabulary(
-            *(list(vocabs[side].ids_to_tokens) for side in ("src", "tgt")),
+            list(vocabs["src"].ids_to_tokens),
+            list(vocabs["tgt"].ids_to_tokens),
             padding=criterion.ignore_index,
             unknown=specials.get("unk_token", "<unk>"),
             end=specials.get("eos_token", "</s>"),
@@ -128,8 +129,14 @@ class EoleAdapter:
     def _native(self, examples: Sequence[Example]) -> Any:
         rows = []
         for example in examples:
-            fields = {"src": example.src, "tgt": None if self.is_language_model else example.tgt}
-            fields |= {"cid": "", "cid_line_number": 0, **example.extra}
+            tgt = None if self.is_language_model else example.tgt
+            fields = {
+                "src": example.src,
+                "tgt": tgt,
+                "cid": "",
+                "cid_line_number": 0,
+                **example.extra,
+            }
             rows.append((self._numericalize(clean_example(fields)), 0))
         return tensorify(self._vocabs, rows, next(self.model.parameters()).device)
 

@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
 from eole.config.run import PredictConfig
@@ -35,7 +36,7 @@ def load(path: str, device: torch.device) -> Loaded:
         vars(config.training).update(model_path=path, gpu_ranks=[], lm_prior_model=None)
         criterion = LossCompute.from_config(config, model, vocabs).criterion
         corpora = json.loads((Path(path) / "config.json").read_bytes()).get("data", {})
-        first = next((own for name, own in corpora.items() if name != "valid"), {})
+        first: dict[str, Any] = next((own for name, own in corpora.items() if name != "valid"), {})
         adapter = EoleAdapter(
             model, criterion, vocabs, config, first.get("transforms", config.transforms)
         )

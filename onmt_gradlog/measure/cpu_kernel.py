@@ -87,12 +87,14 @@ def _results(jobs: int, bins: bool) -> tuple[ndarray, ndarray]:
     return np.empty((jobs, len(NOTHING))), np.zeros((jobs, CODES * bins), np.int32)
 
 
-@intrinsic
-def _pointer(context: Any, address: Any) -> Any:
+def _as_pointer(context: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.inttoptr(args[0], context.get_value_type(numba.types.voidptr))
 
     return numba.types.voidptr(address), generate
+
+
+_pointer: Any = intrinsic(_as_pointer)  # Numba supplies the first argument.
 
 
 @intrinsic
@@ -129,7 +131,7 @@ def _run(jobs: ndarray, mode: int, table: ndarray, counts: ndarray) -> None:
                 for i in range(len(block)):
                     scratch[i] = block[i] - own[i]
                 block = scratch[: len(block)]
-            if mode == COPY or mode == SUBTRACT_AND_KEEP:
+            if mode in (COPY, SUBTRACT_AND_KEEP):
                 for i in range(len(block)):
                     own[i] = block[i]
 
@@ -162,7 +164,7 @@ def _run(jobs: ndarray, mode: int, table: ndarray, counts: ndarray) -> None:
 
 
 @_compiled
-def _moments(block: ndarray) -> tuple[float, float, float, float, int]:
+def _moments(block: ndarray) -> tuple[Any, ...]:
     """The mean, the sum of squared deviations, the minimum, the maximum and the zeros."""
     bits = block.view(np.int32)
     if bits[0] == 0 and bits[-1] == 0:  # Most of an embedding's gradient, and of its update.

@@ -36,8 +36,8 @@ class OpenNMTAdapter:
         self.is_language_model = encoder is None
         self.reads_targets = not self.is_language_model
         self._copies = hasattr(model.generator, "linear_copy")
-        tokens = (release.tokens_by_id(vocabs, side) for side in ("src", "tgt"))
-        self.vocabulary = Vocabulary(*tokens, padding=loss.padding_idx)
+        src, tgt = (release.tokens_by_id(vocabs, side) for side in ("src", "tgt"))
+        self.vocabulary = Vocabulary(src, tgt, padding=loss.padding_idx)
 
         input_feed = hasattr(getattr(model.decoder, "rnn", None), "layers")
         dims = (0, 1) if release.attention_is_time_first(input_feed) else (0, 0)

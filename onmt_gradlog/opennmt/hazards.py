@@ -27,8 +27,8 @@ def known_crashes(opt: Namespace) -> Iterator[str]:
         yield "optim: sparseadam cannot clip sparse gradients; set max_grad_norm: 0"
     if opt.truncated_decoder > 0 and release.truncation_crashes():
         yield (
-            "truncated_decoder fails on any longer target; apply "
-            "patches/3.5.1-truncated-bptt.patch from onmt-gradlog, or use OpenNMT-py 3.1.1"
+            "truncated_decoder fails on any longer target; use OpenNMT-py 3.1.1, or apply "
+            "3.5.1-truncated-bptt.patch from share/onmt-gradlog/patches in this environment"
         )
     if opt.generator_function == "sparsemax" and release.SPARSEMAX_LOSS_CRASHES:
         yield "generator_function: sparsemax fails in the loss; use softmax"

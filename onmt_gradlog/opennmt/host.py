@@ -2,7 +2,7 @@
 
 import os
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -49,7 +49,8 @@ def start_session(
         ),
         origins=partial(_origins, corpora[0] if len(corpora) == 1 else None, stride),
         tokens=lambda stats: stats.n_words,
-        default_folder=f"{saver.base_path if saver else getattr(opt, 'save_model', 'model')}_gradlog",
+        default_folder=(saver.base_path if saver else getattr(opt, "save_model", "model"))
+        + "_gradlog",
         saver=_Saver(saver) if saver else None,
         resumed_from=Path(resumed.removesuffix(".pt") + ".pt") if resumed else None,
         tensorboard_dir=os.path.join(board.log_dir, "gradlog") if board else None,
@@ -79,7 +80,8 @@ def _origins(only_corpus: str | None, stride: int, batch: Any) -> list[Origin] |
         return None
     stride = stride if release.READS_BLOCKS_OF_LINES else 1
     lines = [true_line(number, stride) for number in numbers]
-    return list(map(Origin, corpora or [only_corpus] * len(lines), lines))
+    names: Sequence[Any] = corpora or [only_corpus] * len(lines)
+    return list(map(Origin, names, lines))
 
 
 def _waiting_for_all_reduce() -> AbstractContextManager[None]:

@@ -1,4 +1,4 @@
-"""Everything that differs between releases of OpenNMT-py. The rest of the adapter sees one layout."""
+"""What differs between releases of OpenNMT-py. The rest of the adapter sees one layout."""
 
 import inspect
 import re
@@ -70,8 +70,8 @@ def require_seam() -> None:
             resolve_name(place)
         except (ImportError, AttributeError) as error:
             raise UsageError(
-                f"OpenNMT-py {NAME} lacks {place.replace(':', '.')}, which onmt-gradlog needs ({error}); "
-                f"it works with {', '.join(TESTED)}"
+                f"OpenNMT-py {NAME} lacks {place.replace(':', '.')}, which onmt-gradlog needs "
+                f"({error}); it works with {', '.join(TESTED)}"
             ) from error
 
 

@@ -78,14 +78,14 @@ class LoopStates:
         self._said: set[str] = set()
         layout = describe(parameters.model)
         if layout.parts:
-            choose_states("gradlog_states", options.gradlog_states, layout.keys(), {})
+            choose_states("gradlog_states", options.gradlog_states, layout.offered(), {})
 
     def arm(self) -> None:
         """The model is looked at anew, since a loop may add a layer."""
         layout, globs = describe(self._parameters.model), self._options.gradlog_states or ["*"]
         for gap in layout.gaps:
             self._say(gap)
-        self._selection = Selection(layout, [k for k in layout.keys() if matches(k.name, globs)])
+        self._selection = Selection(layout, [k for k in layout.offered() if matches(k.name, globs)])
         self._selection.has_gradients = True  # They also show where a batch ends.
         for rnn in self._selection.recurrent:
             stand_in = _StandIn(rnn.module, self._uncompiled_call)

@@ -235,7 +235,10 @@ class Watcher(ContextDecorator):
 def _source(model: nn.Module, optimizer: Optimizer, max_norm: float) -> Source:
     first = optimizer.param_groups[0]
     settings = {key: v for key, v in first.items() if isinstance(v, int | float | tuple)}
-    config = {"model": type(unwrapped(model)[1]).__name__, "optimizer": type(optimizer).__name__}
+    config: dict[str, Any] = {
+        "model": type(unwrapped(model)[1]).__name__,
+        "optimizer": type(optimizer).__name__,
+    }
     config |= settings | {"max_grad_norm": max_norm, "seed": torch.initial_seed()}
     return Source("watch", "PyTorch", {"torch": str(torch.__version__)}, config)
 

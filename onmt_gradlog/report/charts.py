@@ -1,5 +1,6 @@
 """The charts of one run or several, by name. Each is None where nothing was recorded for it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import pandas as pd
@@ -56,7 +57,7 @@ def saturation(runs: Comparison, step: int | None = None, end: str = "either") -
     return style.figure(data, 400, 600, showlegend=True, xaxis=xaxis, yaxis=yaxis) if data else None
 
 
-BY_NAME = {
+BY_NAME: dict[str, Callable[..., Figure | None]] = {
     "layers": layers,
     "update_ratios": update_ratios,
     "flow": gradient_flow,

@@ -80,7 +80,8 @@ def small_multiples(runs: Comparison, kind: str, stat: str, level: str) -> Figur
     if not names:
         return None
     columns = min(3, len(names))
-    rows, data, layout, titles = math.ceil(len(names) / columns), [], {}, []
+    rows, layout, titles = math.ceil(len(names) / columns), {}, []
+    data: list[Any] = []
     for number, name in enumerate(names, 1):
         suffix = str(number) if number > 1 else ""
         families = by_family(runs, lambda m, name=name: tables[m].get(name, pd.Series(dtype=float)))  # type: ignore[misc]

@@ -113,7 +113,8 @@ def _frame(section: Section, content: str) -> str:
 
 def _chart(section: Section, chart: Chart) -> str:
     menus = "".join(
-        f'<label{" hidden" * (len(values) < 2)}>{name.capitalize()} <select id="{section.id}-{name}">'
+        f"<label{' hidden' * (len(values) < 2)}>{name.capitalize()} "
+        f'<select id="{section.id}-{name}">'
         + "".join(f'<option value="{value}">{value}</option>' for value in values)
         + "</select></label>"
         for name, values in chart.menus.items()

@@ -69,7 +69,7 @@ def main(runs: Comparison, marks: Sequence[int]) -> list[Section]:
                 "Gradient norm by layer",
                 f"A row far darker than the others gets little gradient. {_SPECIAL}"
                 if runs.only
-                else "A panel for each layer. A curve far under the others gets less gradient there.",
+                else "A panel for each layer. A curve far under the others gets less gradient.",
                 needs=("set log_gradients", "-tgt or -decode"),
             ),
             charts.layers,
@@ -130,9 +130,9 @@ def _curves(runs: Comparison, marks: Sequence[int]) -> Section:
     return Section(
         "curves",
         "Loss, gradient norm and clipping",
-        "The loss should fall. The norm is taken before edits and clipping, and a clip factor under "
-        "1 means that the step was clipped. A dotted line marks a finding, a red cross a value that "
-        "is not finite, and a light blue dot a zero.",
+        "The loss should fall. The norm is taken before edits and clipping, and a clip factor "
+        "under 1 means that the step was clipped. A dotted line marks a finding, a red cross a "
+        "value that is not finite, and a light blue dot a zero.",
         [own for c in columns for own in _chart(c, partial(curves.step_curve, runs, c, marks))],
         needs=("finish a step", "several checkpoints after -model"),
     )

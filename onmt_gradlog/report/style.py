@@ -20,7 +20,7 @@ SPECIAL = {ZERO: "#7dd3fc", NOT_FINITE: "#e11d48", NOT_RECORDED: "#d4d4d8"}
 CHARACTER = 6.5  # Pixels, in a label.
 
 
-def figure(data: list[Any], height: float = 300, min_width: float = 280, **layout: Any) -> Figure:
+def figure(data: list[Any], height: Any = 300, min_width: Any = 280, **layout: Any) -> Figure:
     """Where there is less room than `min_width`, the page lets a figure scroll sideways."""
     base = {
         "height": round(height),

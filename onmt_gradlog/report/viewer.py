@@ -55,7 +55,8 @@ class Viewer:
         units = next(
             (n for n in UNITS if sum(_size(s, n) for s in first) <= 0.7 * BYTES), UNITS[-1]
         )
-        views, room, full = {}, BYTES, set()
+        views: dict[Any, Any] = {}
+        room, full = BYTES, set()
         for bundle in self._by_priority():
             places = [place for place in bundle if place not in views and place[:2] not in full]
             found = {place: sentence for place in places if (sentence := self._read(place))}
@@ -113,7 +114,8 @@ def _shown(sentence: Sentence, name: str, units: int) -> Any:
 
 
 def _view(place: Place, sentence: Sentence, units: int) -> dict[str, Any]:
-    states, axes = {}, {}
+    states = {}
+    axes: dict[str, Any] = {}
     for name, state in sentence.states.items():
         key, shown = sentence.state_keys[name], _shown(sentence, name, units)
         sides = (

@@ -122,8 +122,8 @@ def _unit_states(sentence: Sentence, side: str | None, signal: str | None = None
     keys = [key for key in keys if key.module == side and signal in (None, key.signal)]
     if not keys:
         raise UsageError(
-            f"this run has no {side} {f'signal {signal}' if signal else 'states'}; choose -side and "
-            f"-signal from {listed(sentence.states)}"
+            f"this run has no {side} {f'signal {signal}' if signal else 'states'}; choose "
+            f"-side and -signal from {listed(sentence.states)}"
         )
     return keys
 

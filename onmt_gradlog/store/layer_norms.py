@@ -37,7 +37,7 @@ def _norms(table: pd.DataFrame, about: dict[str, Any]) -> pd.DataFrame:
         members = {n for own in layers.values() for n in own if n.startswith(f"{group}.")}
         if same := [layer for layer in incomplete if layers[layer] == members]:
             owners["group", group] = same[0]
-    layer = [owners.get(row) for row in zip(table["level"], table["name"], strict=True)]
-    rows = table.assign(name=pd.Series(layer, table.index, object), norm=table["norm"] ** 2)
+    owned = [owners.get(row) for row in zip(table["level"], table["name"], strict=True)]
+    rows = table.assign(name=pd.Series(owned, table.index, object), norm=table["norm"] ** 2)
     sums = rows.groupby(["step", "name"], sort=False)[["norm", "nonfinite"]].sum(min_count=1)
     return sums.assign(norm=np.sqrt(sums["norm"]))

@@ -22,7 +22,9 @@ _FIELDS = ("src", "tgt", "line", "origin", "src_unknown", "tgt_unknown")
 
 def encode(sentences: Sequence[Sentence], first: int) -> tuple[dict[str, Tensor], Any]:
     """The tensors of one file, and its `about`."""
-    tensors, entries, keys = {}, [], {}
+    tensors: dict[str, Any] = {}
+    keys: dict[str, Any] = {}
+    entries = []
     for index, sentence in enumerate(sentences, first):
         tensors |= {f"{index}/{name}": state for name, state in sentence.states.items()}
         if sentence.log_probs is not None:

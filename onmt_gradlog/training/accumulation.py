@@ -202,7 +202,8 @@ class Accumulation:
             stand_ins.enter_context(
                 shadow(inner, step=consume_and_step if step.proceeds else _do_nothing)
             )
-            for module in _clipping_modules(type(optim)):
+            kind: type = type(optim)
+            for module in _clipping_modules(kind):
                 clip = partial(step.clip, using=module.clip_grad_norm_)
                 stand_ins.enter_context(
                     shadow(module, clip_grad_norm_=clip if step.proceeds else _no_norm)

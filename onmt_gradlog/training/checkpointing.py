@@ -55,13 +55,15 @@ class Checkpointing:
 
     def save_last_finite(self, step: int) -> str:
         """Saves the weights as they are after `step`, and says what became of them."""
-        if (saver := self._host.saver) is None:
+        saver = self._host.saver
+        # Before any return: in older releases only rank 0 has a saver, and all must take part.
+        suffix = self._host.ranks.gather(_free_suffix(saver, step) if saver else "")[0]
+        if saver is None:
             return ""
         if not self._weights_are_finite():
             return ". The weights were already non-finite: resume from an earlier checkpoint"
         if self._latest[0] == step and self._latest[1]:
             return f". The last finite weights are in {self._latest[1]}"
-        suffix = self._host.ranks.gather(_free_suffix(saver, step))[0]
         with saver.renamed(suffix), shadow(saver.own, keep_checkpoint=-1, last_saved_step=None):
             path = saver.path(step)
             try:

@@ -43,7 +43,7 @@ class Sample:
     findings: list[Finding] = field(default_factory=list)
 
 
-class Quantity(Protocol):
+class Quantity:
     """Something recorded. It receives these events, in this order, of each step where it is due.
 
     A failure in one costs that quantity its sample, and nothing else.
@@ -51,7 +51,8 @@ class Quantity(Protocol):
 
     name: str  # For messages.
 
-    def is_due(self, sample: Sample) -> bool: ...
+    def is_due(self, sample: Sample) -> bool:
+        raise NotImplementedError
 
     def on_gradients(self, sample: Sample, writer: RunWriter) -> None:
         """Before edits and clipping. This is the only event of a step that stops the run."""

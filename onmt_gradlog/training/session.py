@@ -95,9 +95,9 @@ class Session:
         )
         if options.log_hidden_states and host.ranks.rank == 0 and self.adapter:
             layout, heads = self.adapter.layout, options.gradlog_heads
-            withheld = {"gradlog_heads": layout.keys(heads=True)}
+            withheld = {"gradlog_heads": layout.offered(heads=True)}
             keys = choose_states(
-                "gradlog_states", options.gradlog_states, layout.keys(heads), withheld
+                "gradlog_states", options.gradlog_states, layout.offered(heads), withheld
             )
             self.selection = Selection(layout, keys) if host.sees_states else None
             if options.gradlog_probe_src:

@@ -110,7 +110,8 @@ class Step:
             )
         found = full[0].norms if full else norms(tensors)
         next_due = recorder.schedule.due(step + 1)
-        return Sample(self._row, due, next_due, self._passes, gradients, found, *full or [None])
+        summaries = full[0] if full else None
+        return Sample(self._row, due, next_due, self._passes, gradients, found, summaries)
 
     def _inspect(self) -> Fault:
         """The ranks' gradients are the same, but each has its own loss, and only one the rules."""

@@ -118,7 +118,7 @@ def for_json(value: Any) -> Any:
 
 def flattened(mapping: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """With dotted keys in place of nesting."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in mapping.items():
         flat |= (
             flattened(value, f"{prefix}{key}.")

@@ -1,68 +1,137 @@
 """On a GPU. Each run is a new process, since CUDA does not survive a fork."""
 
+import os
+import shutil
 import subprocess
 import sys
 
+import pandas as pd
 import pytest
 import torch
 
 from onmt_gradlog import open_run
 from tests.support import slow
 from tests.support.project import MODELS
-from tests.support.workspace import EVERY_STEP, PROBES
-
-pytestmark = pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a CUDA device")
+from tests.support.workspace import EVERY_STEP, PROBES, ROOT
 
 GPU = {"world_size": 1, "gpu_ranks": [0]}
+FP16 = {**GPU, "model_dtype": "fp16"}
+NO_DROPOUT = {"dropout": 0.0, "attention_dropout": 0.0}
+CLOSE = {"atol": 1e-4, "rtol": 1e-3}
+WITH_GPUS = os.environ | {
+    "CUDA_VISIBLE_DEVICES": os.environ["GRADLOG_TEST_GPUS"],
+    "NVIDIA_TF32_OVERRIDE": "0",
+    "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1",
+    "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]),
+}
 
 
-def command(project, module, *arguments):
-    script = "import torch; torch.backends.cudnn.allow_tf32 = False\n"
-    script += f"from onmt_gradlog.cli.{module} import main; main()"
-    subprocess.run([sys.executable, "-c", script, *arguments], cwd=project.folder, check=True)
+@pytest.fixture(scope="module", autouse=True)
+def a_gpu():
+    check = [sys.executable, "-c", "import torch; assert torch.cuda.is_available()"]
+    if not shutil.which("nvidia-smi") or subprocess.run(check, env=WITH_GPUS).returncode:
+        pytest.skip("needs a CUDA device")
 
 
-def first_step(project, name, **keys):
-    keys = {**EVERY_STEP, **PROBES, "dropout": 0.0, "attention_dropout": 0.0, **keys}
-    command(project, "train", "-config", project.config(name, self_attn_type="scaled-dot", **keys))
+def command(project, module, *arguments, expect=0):
+    script = [sys.executable, "-c", f"from {module} import main; main()", *arguments]
+    done = subprocess.run(script, cwd=project.folder, env=WITH_GPUS, capture_output=True, text=True)
+    assert done.returncode == expect, done.stderr[-6000:]
+
+
+def train(project, name, expect=0, **keys):
+    config = project.config(name, **EVERY_STEP | PROBES | keys)
+    command(project, "onmt_gradlog.cli.train", "-config", config, expect=expect)
     return project.run(name)
+
+
+def weights(project, name, step=3):
+    saved = torch.load(project.path(name, step), "cpu", weights_only=False)
+    return saved["model"] | saved["generator"]
 
 
 @pytest.mark.parametrize("model", ["bilstm-bridge", "bigru-fused", "lstm-fused", "transformer"])
 def test_a_gpu_records_what_the_cpu_does(project, model):
-    cpu = first_step(project, "cpu", **MODELS[model])
-    gpu = first_step(project, "gpu", **MODELS[model], **GPU)
-    torch.testing.assert_close(dict(gpu.tensors(1)), dict(cpu.tensors(1)), atol=1e-4, rtol=1e-3)
+    keys = {**MODELS[model], **NO_DROPOUT, "gradlog_heads": model == "transformer"}
+    cpu, gpu = train(project, "cpu", **keys), train(project, "gpu", **keys, **GPU)
+    torch.testing.assert_close(dict(gpu.tensors(1)), dict(cpu.tensors(1)), **CLOSE)
     for source in ("batch", "probe"):
         for found, expected in zip(gpu.sentences(1, source), cpu.sentences(1, source), strict=True):
-            torch.testing.assert_close(found.states, expected.states, atol=1e-4, rtol=1e-3)
-    name = "generator.weight"
-    slow.assert_statistics(
-        slow.by_name(gpu.scalars("grad").query("step == 1"))[name], gpu.tensors(1)[f"grad/{name}"]
-    )
-    slow.assert_histogram(gpu.histogram(1, "grad", name), gpu.tensors(1)[f"grad/{name}"])
+            assert "attention" in found.states
+            torch.testing.assert_close(found.states, expected.states, **CLOSE)
+    recorded = slow.by_name(gpu.scalars("grad").query("step == 1"))
+    tensor = gpu.tensors(1)["grad/generator.weight"]
+    slow.assert_statistics(recorded["generator.weight"], tensor)
+    slow.assert_histogram(gpu.histogram(1, "grad", "generator.weight"), tensor)
 
 
-def test_fp16_gradients_are_true_scale(project):
+@pytest.mark.parametrize(
+    "keys",
+    [
+        MODELS["transformer"],
+        {"layers": 1},
+        {"layers": 2, "log_hidden_states": False} | dict.fromkeys(PROBES),  # cuDNN's own dropout.
+    ],
+    ids=["transformer", "one-layer-lstm", "two-layer-lstm-without-states"],
+)
+def test_with_dropout_the_run_is_stocks(project, keys):
+    train(project, "model", **keys, **GPU)
+    command(project, "onmt.bin.train", "-config", project.config("stock", **keys, **GPU))
+    # Some CUDA kernels sum in any order. Another mask would be far outside this.
+    torch.testing.assert_close(weights(project, "model"), weights(project, "stock"), **CLOSE)
+
+
+@pytest.mark.parametrize("model", ["lstm", "transformer"])
+def test_fp16_gradients_are_true_scale(project, model):
     # A rate of 0 keeps both runs on the same weights while the scaler finds its scale.
-    keys = {**GPU, "learning_rate": 0, "train_steps": 10}
-    full, half = (
-        first_step(project, "full", **keys),
-        first_step(project, "half", model_dtype="fp16", **keys),
-    )
-    last = half.steps().query("not skipped").iloc[-1]
-    assert last["loss_scale"] > 1
-    step = int(last["step"])
-    assert last["grad_norm"] == pytest.approx(full.steps()["grad_norm"][step - 1], rel=0.02)
+    keys = {**MODELS[model], **NO_DROPOUT, "learning_rate": 0, "train_steps": 10}
+    full, half = train(project, "full", **keys, **GPU), train(project, "half", **keys, **FP16)
+    applied = half.steps().query("not skipped")
+    assert half.state_steps == applied["step"].tolist()
+    step, scale, norm = applied.iloc[-1][["step", "loss_scale", "grad_norm"]]
+    assert scale > 1
+    assert norm == pytest.approx(full.steps()["grad_norm"][step - 1], rel=0.02)
     found, expected = (run.sentences(step)[0].states["encoder.l0.dh"] for run in (half, full))
     assert (found - expected).norm() < 0.05 * expected.norm()
 
 
-def test_trace_on_a_gpu(project):
-    project.stock(name="model")
+@pytest.mark.parametrize(("precision", "exit_code"), [(GPU, 3), (FP16, 0)], ids=["fp32", "fp16"])
+def test_a_nan_names_its_line(project, precision, exit_code):
+    project.pairs[20] = ("a rare b", "A B")
+    project.write_corpus("train", project.pairs)
+    project.write("vocab.src", project.read("vocab.src") + "rare\t1\n")
+    project.stock(name="start")
+    saved = project.checkpoint("start")
+    words = next(value for name, value in saved["model"].items() if "emb_luts" in name)
+    words[saved["vocab"]["src"].index("rare")] = float("nan")
+    torch.save(saved, project / "spoilt.pt")
+    keys = {"train_from": "spoilt.pt", "reset_optim": "all", "override_opts": True}
+    run = train(project, "model", exit_code, train_steps=14, **keys, **precision)
+    finding = next(own for own in run.findings() if own.rule == "nonfinite")
+    assert [line.line for line in finding.lines] == [21]
+
+
+def test_a_run_from_the_cpu_resumes_with_its_edits(project):
+    edits = {"gradlog_edits": [{"use": "grokfast", "history": 1}, {"use": "autoclip"}]}
+    train(project, "model", **edits)
+    keys = {"train_from": "model_step_3.pt", "train_steps": 6, "override_opts": True}
+    run = train(project, "model", **edits, **keys, **GPU)
+    assert run.steps()["step"].tolist() == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize("model", ["lstm", "transformer"])
+def test_trace_and_score_give_what_the_cpu_does(project, model):
+    project.stock(name="model", **MODELS[model])
     for device in ("cpu", "cuda"):
-        files = "-model model_step_3.pt -src probe.src -tgt probe.tgt -flow"
-        command(project, "main", "trace", *files.split(), "-output", device, "-device", device)
+        files = f"-model model_step_3.pt -src probe.src -tgt probe.tgt -device {device}"
+        for line in (
+            f"trace {files} -flow -attribute saliency -output {device}",
+            f"score {files} -grad_norm -output {device}.tsv",
+        ):
+            command(project, "onmt_gradlog.cli.main", *line.split())
     cpu, gpu = open_run(project / "cpu"), open_run(project / "cuda")
-    torch.testing.assert_close(dict(gpu.tensors(3)), dict(cpu.tensors(3)), atol=1e-4, rtol=1e-3)
+    torch.testing.assert_close(dict(gpu.tensors(3)), dict(cpu.tensors(3)), **CLOSE)
+    torch.testing.assert_close(gpu.sentences(3)[0].states, cpu.sentences(3)[0].states, **CLOSE)
     assert gpu.flow(3)["norm"].tolist() == pytest.approx(cpu.flow(3)["norm"].tolist(), rel=1e-3)
+    scores = (pd.read_table(project / f"{device}.tsv") for device in ("cpu", "cuda"))
+    pd.testing.assert_frame_equal(*scores, rtol=1e-3)

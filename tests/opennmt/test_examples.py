@@ -1,12 +1,15 @@
 """`run_train.sh` on the example configs, as a user runs it. Healthy runs give no finding."""
 
 import os
+import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from onmt_gradlog import open_run
+from onmt_gradlog import open_run, trace
+from scripts import dates
 from tests.support.workspace import ROOT
 
 pytestmark = pytest.mark.skipif(
@@ -29,6 +32,7 @@ def run_train(folder, *arguments, expect=0):
         ("gru-accumulation", "gru/model_gradlog", 0.3),
         ("transformer", "transformer/model_gradlog", 0.3),
         ("everything", "everything/record", 0.6),
+        ("eole", "eole/model_gradlog", 0.3),
     ],
 )
 def test_the_examples_learn_and_give_no_finding(tmp_path, config, run, loss_falls_to):
@@ -40,6 +44,40 @@ def test_the_examples_learn_and_give_no_finding(tmp_path, config, run, loss_fall
     assert "Findings: none" in output
     assert list(Path(output.split("--logdir ")[1].split("\n")[0]).rglob("*tfevents*"))
     assert output.splitlines()[-1].startswith(f"Wrote {record.path / 'report.html'}")
+    if config == "demo":  # It takes too long to train again for a test of its own.
+        assert_the_years_digits_draw_on_the_year(tmp_path / "runs")
+
+
+def assert_the_years_digits_draw_on_the_year(runs):
+    lines = [(runs / f"dates/{side}-val.txt").read_text().splitlines() for side in ("src", "tgt")]
+    (checkpoint,) = (runs / "demo").glob("model_step_800.pt")
+    traced = trace(checkpoint, *(own[:50] for own in lines), attribute="saliency")
+    hits = []
+    for sentence in traced.sentences:
+        year = dates.year_in_words(int("".join(sentence.tgt[:4]))).split()
+        start = 1 if sentence.src[0] == "in" else len(sentence.src) - len(year)
+        most = sentence.states["attribution"][:4].argmax(dim=1)
+        hits += [start <= place < start + len(year) for place in most.tolist()]
+    assert sum(hits) > 0.75 * len(hits)
+
+
+def test_the_torch_of_an_environment_is_kept_unless_one_is_asked_for(tmp_path):
+    venv = tmp_path / "venv"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    packages = next(venv.glob("lib/*/site-packages"))
+    (packages / "pip.py").write_text("import sys; print('pip', *sys.argv[1:], file=sys.stderr)")
+
+    def torches(**variables):
+        variables = os.environ | {"GRADLOG_VENV": str(venv), "GRADLOG_TORCH": ""} | variables
+        script = ["bash", "-ec", f"source '{ROOT}/scripts/environment.sh'"]
+        done = subprocess.run(script, env=variables, capture_output=True, text=True, check=True)
+        return re.findall(r"torch==.*", done.stderr)
+
+    assert torches() == ["torch==2.13.0"]
+    (packages / "torch-2.5.1.dist-info").mkdir()
+    (packages / "torch-2.5.1.dist-info/METADATA").write_text("Name: torch\nVersion: 2.5.1\n")
+    assert torches() == []
+    assert torches(GRADLOG_TORCH="2.6.0 --no-index") == ["torch==2.6.0 --no-index"]
 
 
 def test_a_users_config_gets_only_its_missing_vocabulary_and_a_report_on_a_stop(project):

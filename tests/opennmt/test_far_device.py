@@ -53,7 +53,9 @@ def test_watching_changes_nothing_there_and_needs_no_numba(project, model):
 def test_a_resume_across_devices_keeps_the_edits_state(project, order):
     project.write(
         "own.py",
-        "def keep(grads, context):\n    for n, g in grads.items():\n        g += context.state.setdefault(n, g.clone())\n",
+        "def keep(grads, context):\n"
+        "    for n, g in grads.items():\n"
+        "        g += context.state.setdefault(n, g.clone())\n",
     )
     edits = [{"use": "grokfast", "history": 1}, {"use": "autoclip"}, {"use": "own.py:keep"}]
     keys = {**SWITCHES, **NO_DROPOUT, "gradlog_edits": edits}

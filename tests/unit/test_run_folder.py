@@ -1,10 +1,15 @@
 """Reading run folders: the fixture of format 1, damage, and folders that are no run."""
 
 import json
+import os
+import random
 import shutil
 import subprocess
 import sys
+import warnings
+from contextlib import suppress
 
+import pandas as pd
 import pytest
 import torch
 
@@ -14,6 +19,7 @@ from tests.support import slow
 from tests.support.workspace import ROOT
 
 FIXTURE = ROOT / "tests/fixtures/format-1"
+FIXTURE_2 = ROOT / "tests/fixtures/format-2"
 FIRST, SECOND = "launch-0001-step-1", "launch-0002-step-3"
 
 
@@ -51,6 +57,133 @@ def test_format_1_opens_whole(workspace):
         assert run.flow(step).query("lag == 0")["sentences"].tolist() == [3, 3]
     assert [sentence.line for sentence in run.sentences(3, "probe")] == [1, 2, 3]
     assert workspace.command("report", FIXTURE, "-output", "report.html").lines("Wrote report.html")
+
+
+@pytest.mark.core
+def test_format_2_opens_whole(workspace):
+    """Never regenerate this one either."""
+    run = open_run(FIXTURE_2)
+    assert run.steps()["skipped"].tolist() == [False, True, False, False]
+    assert run.validation().query("metric == 'accuracy'")["step"].tolist() == [2, 4]
+    assert (run.info["framework"], run.info["config"]["seed"]) == ("OpenNMT-py", 7)
+    assert [(f.rule, f.step) for f in run.findings()] == [("nonfinite", 2)]
+    assert (run.tensor_steps, run.state_steps) == ([1, 3], [1, 3])
+    for step in run.tensor_steps:
+        for key, tensor in run.tensors(step).items():
+            kind, name = key.split("/")
+            recorded = slow.by_name(run.scalars(kind).query("step == @step"))
+            slow.assert_statistics(recorded[name], tensor)
+            slow.assert_histogram(run.histogram(step, kind, name), tensor)
+        (sentence,) = run.sentences(step)
+        assert sentence.origin in set(run.batch(step).itertuples(index=False, name=None))
+        assert " ".join(sentence.src) == workspace.pairs[sentence.origin.line - 1][0]
+        assert len(sentence.log_probs) == len(sentence.tgt) == len(sentence.states["decoder.l0.dh"])
+        assert run.flow(step, "encoder").query("lag == 0")["sentences"].tolist() == [3, 3]
+
+
+def test_the_layers_of_format_1_come_from_what_it_recorded():
+    run = open_run(FIXTURE)
+    layers = run.scalars("grad", stat="norm", level="layer").query("step == 1")
+    groups = slow.by_name(run.scalars("grad", level="group").query("step == 1"))
+    same = {"generator": "generator", "encoder.l0": "encoder.rnn", "decoder.l0": "decoder.rnn"}
+    assert dict(zip(layers["name"], layers["value"], strict=True)) == pytest.approx(
+        {layer: groups[group]["norm"] for layer, group in same.items()}
+    )
+
+
+@pytest.mark.parametrize("fixture", [FIXTURE, FIXTURE_2], ids=["format-1", "format-2"])
+def test_a_released_folder_can_be_continued(fixture, tmp_path):
+    folder = shutil.copytree(fixture, tmp_path / "run")
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with watch(model, optimizer, log_gradients=True, gradlog_dir=folder, start_step=5):
+        model(torch.ones(1)).sum().backward()
+        optimizer.step()
+    assert open_run(folder).steps()["step"].tolist() == [1, 2, 3, 4, 5]
+    assert open_run(folder).scalars().query("step < 5").equals(open_run(fixture).scalars())
+
+
+def test_an_unknown_statistic_and_an_unknown_table_are_no_damage(folder):
+    table = folder / FIRST / "grad.tsv"
+    header, *rows = table.read_text().splitlines()
+    table.write_text("".join([f"{header}\tkurtosis\n", *(f"{row}\t3.5\n" for row in rows)]))
+    (folder / FIRST / "curvature.tsv").write_text("step\tsharpness\n1\t2\n")
+    found = open_run(folder).scalars()
+    assert set(found.query("stat == 'kurtosis'")["value"]) == {3.5}
+    assert len(found.query("stat != 'kurtosis'")) == len(open_run(FIXTURE).scalars())
+
+
+def everything_in(path):
+    """Each way to read a run, as a call of its own."""
+
+    def calls(run):
+        yield from (run.steps, run.scalars, run.validation, run.findings, lambda: run.info)
+        yield lambda: run.scalars(level="layer")
+        for step in (1, 3):
+            yield lambda step=step: run.batch(step)
+            yield lambda step=step: (run.flow(step), run.flow(step, "encoder"))
+            yield lambda step=step: dict(run.tensors(step))
+            yield lambda step=step: [*run.sentences(step), *run.sentences(step, "probe")]
+            for kind in ("grad", "applied_grad", "update", "weight"):
+                yield lambda step=step, kind=kind: run.histogram(step, kind, "generator.bias")
+
+    return calls(open_run(path))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fixture", [FIXTURE, FIXTURE_2], ids=["format-1", "format-2"])
+def test_any_cut_or_garbled_file_gives_what_is_intact_or_our_error(fixture, tmp_path):
+    folder, generator = shutil.copytree(fixture, tmp_path / "run"), random.Random(0)
+    for file in [folder / "manifest.json", *sorted((folder / FIRST).rglob("*.*"))]:
+        whole = file.read_bytes()
+        at = generator.randrange(len(whole) or 1)
+        garbled = bytearray(whole)
+        for place in generator.sample(range(len(whole)), min(3, len(whole))):
+            garbled[place] = generator.choice(b'\0\t\n"9-x{\xff')
+        for damaged in (whole[:at], garbled):
+            file.write_bytes(damaged)
+            with warnings.catch_warnings(), suppress(GradlogError):
+                warnings.simplefilter("ignore", DamageWarning)
+                for call in everything_in(folder):
+                    with suppress(GradlogError):
+                        call()
+                if file.name != "steps.tsv":
+                    assert open_run(folder).steps().equals(open_run(fixture).steps())
+        file.write_bytes(whole)
+
+
+def test_an_unreadable_launch_folder_is_named(folder, workspace):
+    def as_a_user():
+        os.chdir(folder)  # The folders above it are the test's own.
+        if os.geteuid() == 0:
+            os.seteuid(65534)
+
+    (folder / SECOND).chmod(0)
+    try:
+        result = workspace.command("show", ".", prepare=as_a_user, expect=2)
+    finally:
+        (folder / SECOND).chmod(0o755)
+    assert result.lines(SECOND) and result.lines("Permission denied")
+
+
+def test_show_escapes_what_a_terminal_would_obey_or_cannot_encode(folder):
+    finding = {"rule": "spike", "step": 3, "name": "loss", "message": "größer \x1b[2J 語"}
+    (folder / SECOND / "findings.jsonl").write_text(json.dumps(finding) + "\n")
+    command = [sys.executable, "-c", "from onmt_gradlog.cli.main import main; main()"]
+    output = subprocess.check_output(
+        [*command, "show", folder], env=os.environ | {"PYTHONIOENCODING": "ascii"}
+    )
+    assert rb"gr\xf6\xdfer \x1b[2J \u8a9e" in output
+
+
+def test_the_csv_export_holds_the_tables_and_no_formula(folder, workspace):
+    finding = {"rule": "spike", "step": 3, "name": "@SUM(1)", "message": "=1+1 größer"}
+    (folder / SECOND / "findings.jsonl").write_text(json.dumps(finding) + "\n")
+    workspace.command("export", folder, "-format", "csv", "-output", "csv")
+    last = pd.read_csv(workspace / "csv/findings.csv").iloc[-1]
+    assert (last["name"], last["message"]) == ("'@SUM(1)", "'=1+1 größer")
+    scalars = pd.read_csv(workspace / "csv/scalars.csv").query("level != 'layer'")
+    assert scalars["value"].tolist() == pytest.approx(open_run(folder).scalars()["value"].tolist())
 
 
 def test_filters_and_their_mistakes():

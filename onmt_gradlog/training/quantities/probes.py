@@ -26,7 +26,7 @@ class Probes(Quantity):
         """`samples` is how often they will run, for a forecast of their time."""
         src, tgt = options.gradlog_probe_src, options.gradlog_probe_tgt
         self._has_targets = bool(tgt) or adapter.is_language_model
-        offered = adapter.layout.keys(heads=True, has_targets=self._has_targets)
+        offered = adapter.layout.offered(heads=True, has_targets=self._has_targets)
         keys = [key for key in keys if key in offered]
         try:
             self.examples = _examples(adapter, Corpus(Text(src), Text(tgt) if tgt else None))

@@ -33,9 +33,8 @@ class Updates(Quantity):
     def before_update(self, sample: Sample, writer: RunWriter) -> None:
         weights = self._chosen.parameters.tensors
         tensors = list(weights.values())
-        if (
-            form := [(t.shape, t.device, t.dtype) for t in tensors]
-        ) != self._form or not self._copies:
+        form: list[object] = [(t.shape, t.device, t.dtype) for t in tensors]
+        if form != self._form or not self._copies:
             self._form = form
             self._copies = []  # Before the new ones are made.
             self._copies = buffers_like(tensors)

@@ -1,0 +1,76 @@
+"""A report in Chromium."""
+
+import json
+import os
+import shutil
+from contextlib import contextmanager
+
+import pytest
+from selenium import webdriver
+from selenium.webdriver.support.select import Select
+
+
+class Page:
+    def __init__(self, driver):
+        self.driver = driver
+
+    def open(self, path, width=1366):
+        screen = {"width": width, "height": 900, "deviceScaleFactor": 1, "mobile": width < 600}
+        self.driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
+        self.driver.get("about:blank")
+        self.driver.get_log("performance")
+        self.driver.get(path.resolve().as_uri())
+
+    def assert_quiet(self):
+        assert [e for e in self.driver.get_log("browser") if e["level"] == "SEVERE"] == []
+        logged = (json.loads(e["message"])["message"] for e in self.driver.get_log("performance"))
+        asked = [
+            m["params"]["request"]["url"]
+            for m in logged
+            if m["method"] == "Network.requestWillBeSent"
+        ]
+        assert [url for url in asked if not url.startswith(("data:", "blob:"))] == [
+            self.driver.current_url
+        ]
+
+    def traces(self, chart):
+        script = "return document.getElementById(arguments[0]).data"
+        return self.driver.execute_script(script, chart)
+
+    def value(self, expression):
+        return self.driver.execute_script(f"return {expression}")
+
+    def boxes(self, selector):
+        script = "return [...document.querySelectorAll(arguments[0])]"
+        return self.driver.execute_script(
+            script + ".map((e) => e.getBoundingClientRect())", selector
+        )
+
+    def chosen(self, menu):
+        return self.driver.find_element("id", menu).get_attribute("value")
+
+    def texts(self, selector):
+        script = "return [...document.querySelectorAll(arguments[0])].map((e) => e.textContent)"
+        return self.driver.execute_script(script, selector)
+
+    def choose(self, **values):
+        for menu, value in values.items():
+            Select(self.driver.find_element("id", menu.replace("_", "-"))).select_by_value(value)
+
+
+@contextmanager
+def chromium():
+    browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
+    if not browser or not shutil.which("chromedriver"):
+        assert not os.environ.get("CI"), "CI must have Chromium"
+        pytest.skip("needs chromium and chromedriver on PATH")
+    options = webdriver.ChromeOptions()
+    options.binary_location = browser
+    for flag in ("headless", "disable-gpu", "disable-quic", "disable-component-update"):
+        options.add_argument(f"--{flag}")
+    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE localhost")
+    if os.geteuid() == 0:
+        options.add_argument("--no-sandbox")
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
+        yield Page(driver)
