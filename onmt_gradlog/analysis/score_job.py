@@ -97,8 +97,8 @@ class Digest:
             lines += [
                 "",
                 f"Noise scale: {noise['noise_scale']:,.1f} sentences. Up to about that size, a "
-                "larger batch needs proportionally fewer steps; beyond it, little is gained. It is inf "
-                "where these lines are too few to tell their mean gradient from 0.",
+                "larger batch needs proportionally fewer steps; beyond it, little is gained. "
+                "It is inf where these lines are too few to tell their mean gradient from 0.",
             ]
         if isinstance(cosines := noise.get("corpus_cosines"), dict) and cosines:
             lines += [

@@ -15,7 +15,7 @@ def in_default_batches(
     """`best` translates one batch, whose longest source comes first."""
     found: dict[int, list[str]] = {}
     for group in windows(sorted(examples, key=lambda example: len(example.src)), _BATCH_SIZE):
-        group.reverse()
+        group.sort(key=lambda example: len(example.src), reverse=True)  # Ties keep their order.
         for example, tokens in zip(group, best(group), strict=True):
             found[example.line] = tokens[:-1] if tokens[-1:] == [end] else tokens
     return [found[example.line] for example in examples]

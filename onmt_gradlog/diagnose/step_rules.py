@@ -23,8 +23,8 @@ EXPLODED_RMS = 1000
 class Level:
     """The recent level of a series, and whether a value jumps far above it."""
 
-    def __init__(self, factor: float) -> None:
-        self._factor = factor
+    def __init__(self, factor: float, over_highest: float) -> None:
+        self._factor, self._over_highest = factor, over_highest
         self._recent: deque[float] = deque(maxlen=WINDOW)
         self._level = self._highest_level = 0.0
 
@@ -35,9 +35,8 @@ class Level:
         # A few first steps say little about a level. And once a model has converged, a hard
         # batch is many times the usual one, yet no worse than the start of training.
         factor = self._factor * (1 if len(recent) >= 5 else 10)
-        return (
-            level if value > max(factor * level, 2 * max(recent), 2 * self._highest_level) else None
-        )
+        bounds = factor * level, 2 * max(recent), self._over_highest * self._highest_level
+        return level if value > max(bounds) else None
 
     def add(self, value: float) -> None:
         if math.isfinite(value):
@@ -56,7 +55,7 @@ class Spike(NamedTuple):
 class StepRules:
     def __init__(self, advice: Advice) -> None:
         self._advice = advice
-        self._norm_level, self._loss_level = Level(NORM_SPIKE), Level(LOSS_SPIKE)
+        self._norm_level, self._loss_level = Level(NORM_SPIKE, 2), Level(LOSS_SPIKE, 1)
         self._quiet_until = 0
         self._factors: deque[float] = deque(maxlen=WINDOW)
         self._losses: deque[float] = deque(maxlen=DIVERGING_WINDOW)

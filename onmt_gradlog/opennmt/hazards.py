@@ -35,8 +35,11 @@ def known_crashes(opt: Namespace) -> Iterator[str]:
     if opt.decoder_type == "rnn" and not opt.input_feed:
         needing = ["copy_attn", "coverage_attn"] + ["context_gate"] * release.GATE_NEEDS_INPUT_FEED
         yield from (f"{key} needs input_feed: 1" for key in needing if getattr(opt, key))
-    if opt.copy_attn and opt.train_from and release.COPY_CHECKPOINTS_DO_NOT_LOAD:
-        yield "train_from cannot load a copy_attn checkpoint; use OpenNMT-py 3.1.1"
+    if opt.train_from and release.SOME_CHECKPOINTS_DO_NOT_LOAD:
+        if opt.copy_attn or opt.encoder_type == "cnn":
+            yield "train_from cannot load a copy_attn or CNN checkpoint; use OpenNMT-py 3.1.1"
+        if opt.aan_useffn and not opt.add_ffnbias:
+            yield "train_from cannot load an aan_useffn checkpoint made without add_ffnbias: true"
     if opt.copy_attn and opt.gpu_ranks and release.COPY_FAILS_ON_A_GPU:
         yield "copy_attn fails on a GPU; use OpenNMT-py 3.4.3"
     if opt.encoder_type == "cnn" and len(opt.dropout) > 1:

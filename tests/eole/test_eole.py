@@ -211,7 +211,7 @@ def test_the_manuals_install_leaves_an_environments_torch_and_numpy_alone(tmp_pa
     (own,) = (tmp_path / "venv/lib").glob("*/site-packages")
     (own / "theirs.pth").write_text(torch.__path__[0].removesuffix("torch"))
     (tmp_path / "clone").mkdir()
-    run(f"cp -r {ROOT}/{{onmt_gradlog,requirements,pyproject.toml,setup.py,README.md,LICENSE}} .")
+    run(f"cp -r {ROOT}/{{onmt_gradlog,patches,requirements,pyproject.toml,README.md,LICENSE}} .")
     run(
         (ROOT / "docs/frameworks.md")
         .read_text()

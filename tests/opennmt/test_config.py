@@ -11,7 +11,7 @@ import pytest
 from onmt_gradlog.opennmt import release
 from onmt_gradlog.options import TABLE
 from tests.support.plant import forked_workers, on_trainer
-from tests.support.project import SIZE_KEY, VERSION
+from tests.support.project import MODELS, SIZE_KEY, TRANSFORMER, VERSION
 from tests.support.workspace import SWITCHES
 
 
@@ -206,7 +206,9 @@ CRASHES = {
     "context_gate needs": {"input_feed": 0, "context_gate": "both"},
     "cannot read": {"encoder_type": "transformer", "heads": 2},
     "divisors": {"valid_steps": 0},
-    "cannot load": {"copy_attn": True, "train_from": "stock_step_3.pt", "train_steps": 4},
+    "load a copy_attn": {"copy_attn": True},
+    "or CNN checkpoint": MODELS["cnn"],
+    "an aan_useffn checkpoint": {**TRANSFORMER, "self_attn_type": "average", "aan_useffn": True},
     "dropout changes": {
         "encoder_type": "cnn",
         "decoder_type": "cnn",
@@ -220,9 +222,11 @@ CRASHES = {
 @pytest.mark.core
 @pytest.mark.parametrize("words", CRASHES)
 def test_we_warn_exactly_when_this_release_crashes(project, words):
-    if "train_from" in CRASHES[words]:
-        project.stock(copy_attn=True)
-    result = project.train(**CRASHES[words], expect=None)
+    keys = CRASHES[words]
+    if "load" in words or "checkpoint" in words:
+        project.stock(**keys)
+        keys = keys | {"train_from": "stock_step_3.pt", "train_steps": 4}
+    result = project.train(**keys, expect=None)
     warnings = result.lines("is known to crash here")
     assert [words in warning for warning in warnings] == [True] * (result.code != 0)
 

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 
+import pandas as pd
 import pytest
 import torch
 import yaml
@@ -12,7 +13,7 @@ from onmt_gradlog import open_run
 from onmt_gradlog.options import TABLE
 from tests.support.plant import gradient_hook, on_trainer, one_nan
 from tests.support.process import Process
-from tests.support.workspace import ROOT
+from tests.support.workspace import ROOT, sentence_pairs
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -25,7 +26,7 @@ def follow(project, heading, **train):
         if language == "yaml":
             project.train(**yaml.safe_load(code), **train)
         elif language == "sh":
-            for line in code.splitlines():
+            for line in code.replace("\\\n", "").splitlines():
                 program, *words = shlex.split(line, comments=True)
                 assert program == "onmt-gradlog"
                 output += project.command(*words).log
@@ -42,6 +43,43 @@ def checkpoint(project):
     os.rename(project / "stock_step_3.pt", project / "model_step_1000.pt")
     for side in ("src", "tgt"):
         project.write(f"test.{side}", project.read(f"probe.{side}"))
+
+
+def test_clean_a_corpus(project):
+    pairs = sentence_pairs(400, seed=3)
+    garbage = [("a b c", "J I H G F E"), ("d d d d", "B"), ("e f", "")]
+    project.write_corpus("train", pairs)
+    project.stock(optim="adam", learning_rate=0.02, batch_size=32, dropout=0.0, train_steps=60)
+    os.rename(project / "stock_step_60.pt", project / "model_step_1000.pt")
+    project.write_corpus("train", pairs[:50] + garbage + pairs[50:100])
+    follow(project, "Clean a corpus")
+    kept = list(zip(*project.lines("clean"), strict=True))
+    assert len(kept) == 96 and set(kept) < set(pairs)
+
+
+def test_explain_a_spike(project):
+    pairs = sentence_pairs(200, seed=4)
+    pairs[150] = ("a b c", "J " * 600)
+    project.write_corpus("train", pairs)
+    keys = {"bucket_size": 25, "train_steps": 40, "optim": "adam", "learning_rate": 0.01}
+    assert "corpus_1, line 151, " in follow(project, "Explain a spike", **keys).splitlines()[0]
+
+
+def test_explain_a_wrong_translation(project, checkpoint):
+    texts = {"src": "a b c", "out": "A J C", "ref": "A B C"}
+    for suffix, text in texts.items():
+        project.write(f"wrong.{suffix}", text)
+    project.write_corpus("train", [*project.pairs, ("a b c", "A J C")])
+    follow(project, "Explain a wrong translation")
+    (sentence,) = open_run(project / "why").sentences(3)
+    assert sentence.states["attribution"].shape == (len(sentence.tgt), 3)
+    table = pd.read_table(project / "influence.tsv", index_col="line")
+    assert table["influence"][65] > 0 and table["influence"].rank(ascending=False)[65] <= 10
+
+
+def test_your_own_rnn(workspace):
+    assert "['dogs', 'bark'] torch.Size([2, 8])" in follow(workspace, "Your own RNN")
+    assert '"src":["dogs","bark"]' in workspace.read("tagger/report.html")
 
 
 def test_gradients_of_a_checkpoint(project, checkpoint):

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from tests.support.plant import gradient_hook, on_model, on_trainer
+from tests.support.project import VERSION
 from tests.support.workspace import SWITCHES
 
 WATCHED = {**SWITCHES, "gradlog_state_every": 2, "optim": "adam", "learning_rate": 0.01}
@@ -121,6 +122,7 @@ def test_attention_collapse(project):
 
 
 @pytest.mark.core
+@pytest.mark.skipif(VERSION < (2, 3), reason="this release itself crashes")
 @pytest.mark.parametrize("accum_count", [1, 2])
 def test_batch_dropped(project, accum_count):
     def run_out_of_memory(trainer):
