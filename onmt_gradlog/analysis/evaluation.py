@@ -81,7 +81,7 @@ class Evaluator:
     def states(self, examples: Sequence[Example], into_parameters: bool = False) -> list[Sentence]:
         """One sentence per example, in order. Gradients are those of the summed loss."""
         model = self._adapter.model
-        found: dict[str, torch.Tensor] = {}
+        found: dict[int, Sentence] = {}
         for group in groups(self._adapter, examples):
             with (
                 evaluating(self._adapter),

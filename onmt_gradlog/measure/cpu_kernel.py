@@ -8,7 +8,7 @@ overflow or underflow. Threads last for one call only, which keeps a fork safe.
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, cast
 
 import numba
 import numpy as np
@@ -94,7 +94,7 @@ def _as_pointer(context: Any, address: Any) -> Any:
     return numba.types.voidptr(address), generate
 
 
-_pointer: Any = intrinsic(_as_pointer)  # Numba supplies the first argument.
+_pointer = cast(Any, intrinsic(_as_pointer))  # Numba supplies the first argument.
 
 
 @intrinsic

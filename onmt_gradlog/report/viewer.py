@@ -115,7 +115,7 @@ def _shown(sentence: Sentence, name: str, units: int) -> Any:
 
 def _view(place: Place, sentence: Sentence, units: int) -> dict[str, Any]:
     states = {}
-    axes: dict[str, Any] = {}
+    axes: dict[tuple[Any, ...], Any] = {}
     for name, state in sentence.states.items():
         key, shown = sentence.state_keys[name], _shown(sentence, name, units)
         sides = (
