@@ -40,6 +40,6 @@ start_decay_steps: 500
 decay_steps: 150
 batch_size: 64
 train_steps: 800
-valid_steps: 400
+valid_steps: 100
 save_checkpoint_steps: 400
 report_every: 100

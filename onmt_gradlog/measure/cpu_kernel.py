@@ -8,7 +8,7 @@ overflow or underflow. Threads last for one call only, which keeps a fork safe.
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, cast
+from typing import Any
 
 import numba
 import numpy as np
@@ -87,17 +87,20 @@ def _results(jobs: int, bins: bool) -> tuple[ndarray, ndarray]:
     return np.empty((jobs, len(NOTHING))), np.zeros((jobs, CODES * bins), np.int32)
 
 
-def _as_pointer(context: Any, address: Any) -> Any:
+def _intrinsic(typer: Any) -> Any:
+    """Untyped, since callers leave out the first argument."""
+    return intrinsic(typer)
+
+
+@_intrinsic
+def _pointer(context: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.inttoptr(args[0], context.get_value_type(numba.types.voidptr))
 
     return numba.types.voidptr(address), generate
 
 
-_pointer = cast(Any, intrinsic(_as_pointer))  # Numba supplies the first argument.
-
-
-@intrinsic
+@_intrinsic
 def _prefetch(context: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         pointer = builder.inttoptr(args[0], context.get_value_type(numba.types.voidptr))
