@@ -49,10 +49,10 @@ class Advice:
         few = min(NAMED_LINES, max(1, len(shares) // 5))
         for count in range(1, few + 1):
             if (held := sum(shares[:count])) > 0.5 * sum(shares):
-                holds = "One line holds" if count == 1 else f"{count} lines hold"
+                holds = f"{count} of {len(shares):,} lines hold" + "s" * (count == 1)
                 return [
-                    f"{holds} {held:.0%} of the gradient of {len(shares):,}, which points to bad "
-                    "data: mend or remove such lines. onmt-gradlog score finds others like them."
+                    f"{holds} {held:.0%} of the gradient, which points to bad data: mend or "
+                    "remove such lines. onmt-gradlog score finds others like them."
                 ]
         return [
             f"The gradient is spread over all {len(shares):,} lines, which points to the optimizer "

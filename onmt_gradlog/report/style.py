@@ -99,7 +99,7 @@ def value_axis(values: Any) -> dict[str, Any]:
     if not len(finite):
         return {"visible": False}
     if len(positive) and finite.min() == finite.max():
-        return axis | {"range": [0, 2 * positive[0].item()]}
+        return axis | {"range": [0, 1.1 * positive[0].item()]}
     if len(positive) and finite.min() >= 0:
         decades = math.log10(positive.max()) - math.log10(positive.min())
         if decades > 1.5:  # Plotly's minor ticks would read "2" and "5" at any magnitude.
