@@ -17,3 +17,15 @@ from tests.support.workspace import Workspace  # noqa: E402
 @pytest.fixture
 def workspace(tmp_path):
     return Workspace(tmp_path)
+
+
+# Most tests that train with a framework are slow. These few files still cross the whole product.
+QUICK_WITH_A_FRAMEWORK = {"test_unchanged", "test_nonfinite", "test_score", "test_fp16"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        needs_framework = item.path.parent.name not in ("unit", "pytorch")
+        if needs_framework and item.path.stem not in QUICK_WITH_A_FRAMEWORK:
+            item.add_marker("slow")

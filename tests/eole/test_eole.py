@@ -125,7 +125,6 @@ def test_a_failed_last_checkpoint_leaves_the_model_folder_as_it_was(project):
     assert project.run().steps()["step"].tolist() == [1, 2, 3, 4, 5]
 
 
-@pytest.mark.slow
 def test_a_compiled_model_says_what_is_missing(project):
     def compile_eagerly():
         plain = torch.compile
@@ -197,7 +196,6 @@ def test_an_eole_run_compares_with_an_opennmt_run(project):
     assert len(plot([project.run("eole"), project.run("onmt")], "accuracy").data) == 2
 
 
-@pytest.mark.slow
 def test_the_manuals_install_leaves_an_environments_torch_and_numpy_alone(tmp_path):
     """A new environment that sees this one's packages, as it would see an Eole user's own."""
 

@@ -70,7 +70,6 @@ def test_edits_and_skips_are_the_same_on_all_ranks(project):
 
 
 @pytest.mark.core
-@pytest.mark.slow
 def test_a_nan_on_one_rank_stops_all_with_3(project):
     """The one test whose ranks are spawned, as they are for users. The others fork, for speed."""
     config = project.config(**TWO_RANKS, log_gradients=True)

@@ -45,12 +45,18 @@ def checkpoint(project):
         project.write(f"test.{side}", project.read(f"probe.{side}"))
 
 
-def test_clean_a_corpus(project):
+@pytest.fixture
+def pairs(project):
+    """What a model that has learnt something was trained on."""
     pairs = sentence_pairs(400, seed=3)
-    garbage = [("a b c", "J I H G F E"), ("d d d d", "B"), ("e f", "")]
     project.write_corpus("train", pairs)
     project.stock(optim="adam", learning_rate=0.02, batch_size=32, dropout=0.0, train_steps=60)
     os.rename(project / "stock_step_60.pt", project / "model_step_1000.pt")
+    return pairs
+
+
+def test_clean_a_corpus(project, pairs):
+    garbage = [("a b c", "J I H G F E"), ("d d d d", "B"), ("e f", "")]
     project.write_corpus("train", pairs[:50] + garbage + pairs[50:100])
     follow(project, "Clean a corpus")
     kept = list(zip(*project.lines("clean"), strict=True))
@@ -65,16 +71,16 @@ def test_explain_a_spike(project):
     assert "corpus_1, line 151, " in follow(project, "Explain a spike", **keys).splitlines()[0]
 
 
-def test_explain_a_wrong_translation(project, checkpoint):
+def test_explain_a_wrong_translation(project, pairs):
     texts = {"src": "a b c", "out": "A J C", "ref": "A B C"}
     for suffix, text in texts.items():
         project.write(f"wrong.{suffix}", text)
-    project.write_corpus("train", [*project.pairs, ("a b c", "A J C")])
+    project.write_corpus("train", [*pairs[:64], ("a b c", "A J C")])
     follow(project, "Explain a wrong translation")
-    (sentence,) = open_run(project / "why").sentences(3)
+    (sentence,) = open_run(project / "why").sentences(60)
     assert sentence.states["attribution"].shape == (len(sentence.tgt), 3)
     table = pd.read_table(project / "influence.tsv", index_col="line")
-    assert table["influence"][65] > 0 and table["influence"].rank(ascending=False)[65] <= 10
+    assert table["influence"].idxmax() == 65
 
 
 def test_your_own_rnn(workspace):

@@ -119,7 +119,6 @@ def count_each_step(trainer):
     trainer._maybe_report_training = report
 
 
-@pytest.mark.slow
 def test_launches_and_waits_of_transformer_base(project):
     for side, size in (("src", 25_000), ("tgt", 35_000)):
         project.write(
