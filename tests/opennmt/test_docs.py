@@ -9,7 +9,7 @@ import pytest
 import torch
 import yaml
 
-from onmt_gradlog import open_run
+from onmt_gradlog import open_run, trace
 from onmt_gradlog.options import TABLE
 from tests.support.plant import gradient_hook, on_trainer, one_nan
 from tests.support.process import Process
@@ -75,12 +75,19 @@ def test_explain_a_wrong_translation(project, pairs):
     texts = {"src": "a b c", "out": "A J C", "ref": "A B C"}
     for suffix, text in texts.items():
         project.write(f"wrong.{suffix}", text)
-    project.write_corpus("train", [*pairs[:64], ("a b c", "A J C")])
+    project.write_corpus("train", [*pairs[:64], ("a b c", "A J C"), ("a b c", "A B C")])
     follow(project, "Explain a wrong translation")
     (sentence,) = open_run(project / "why").sentences(60)
     assert sentence.states["attribution"].shape == (len(sentence.tgt), 3)
     table = pd.read_table(project / "influence.tsv", index_col="line")
-    assert table["influence"].idxmax() == 65
+    wrong, right = (
+        trace(project / "model_step_1000.pt", ["a b c"], [text]).gradients
+        for text in ("A J C", "A B C")
+    )
+    for line, own in ((65, wrong), (66, right)):
+        expected = sum((own[name] * (wrong[name] - right[name])).sum() for name in own)
+        assert table["influence"][line] == pytest.approx(expected.item(), rel=1e-3)
+    assert table["influence"][65] > 0 > table["influence"][66]
 
 
 def test_your_own_rnn(workspace):
