@@ -28,7 +28,8 @@ def known_crashes(opt: Namespace) -> Iterator[str]:
     if opt.truncated_decoder > 0 and release.truncation_crashes():
         yield (
             "truncated_decoder fails on any longer target; use OpenNMT-py 3.1.1, or apply "
-            "3.5.1-truncated-bptt.patch from share/onmt-gradlog/patches in this environment"
+            "3.5.1-truncated-bptt.patch, which is in patches/ of a clone, and after pip install in "
+            "share/onmt-gradlog/patches of the environment"
         )
     if opt.generator_function == "sparsemax" and release.SPARSEMAX_LOSS_CRASHES:
         yield "generator_function: sparsemax fails in the loss; use softmax"
