@@ -20,9 +20,9 @@ from torch import Tensor
 
 from .summaries import CODES, NOTHING, SHIFT, Summaries, starts_of
 
-# What is measured: the source; the source, as it is copied; the source less the copy; and that
-# difference, as it replaces the copy.
-READ, COPY, SUBTRACT, SUBTRACT_AND_KEEP = range(4)
+# What is measured: the source's norm alone; the source; the source, as it is copied; the source
+# less the copy; and that difference, as it replaces the copy.
+NORM, READ, COPY, SUBTRACT, SUBTRACT_AND_KEEP = range(5)
 
 _BLOCK = 256
 _AHEAD = 1024  # Values. Memory is asked for these early, so that reading overlaps the arithmetic.
@@ -128,7 +128,7 @@ def _run(jobs: ndarray, mode: int, table: ndarray, counts: ndarray) -> None:
             block, own = source[start : start + _BLOCK], copy[start : start + _BLOCK]
             for line in range(0, 4 * _BLOCK, 64):
                 _prefetch(jobs[job, 0] + 4 * (start + _AHEAD) + line)
-                if mode != READ:
+                if mode >= COPY:
                     _prefetch(jobs[job, 1] + 4 * (start + _AHEAD) + line)
             if mode >= SUBTRACT:
                 for i in range(len(block)):
@@ -138,7 +138,10 @@ def _run(jobs: ndarray, mode: int, table: ndarray, counts: ndarray) -> None:
                 for i in range(len(block)):
                     own[i] = block[i]
 
-            level, deviations, low, high, block_zeros = _moments(block)
+            if mode == NORM:  # As if the mean were 0, which gives the same norm.
+                level, deviations, low, high, block_zeros = 0.0, _sum_of_squares(block), 0.0, 0.0, 0
+            else:
+                level, deviations, low, high, block_zeros = _moments(block)
             if not math.isfinite(deviations):
                 block = _finite(block, scratch)
                 if not len(block):
@@ -164,6 +167,14 @@ def _run(jobs: ndarray, mode: int, table: ndarray, counts: ndarray) -> None:
                 tallies[0, code] + tallies[1, code] + tallies[2, code] + tallies[3, code]
             )
         tallies.fill(0)
+
+
+@_compiled
+def _sum_of_squares(block: ndarray) -> Any:
+    total = np.float64(0)
+    for i in range(len(block)):
+        total += np.float64(block[i]) * np.float64(block[i])
+    return total
 
 
 @_compiled

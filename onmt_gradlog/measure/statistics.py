@@ -62,6 +62,8 @@ def summarize(tensors: Sequence[Tensor], bins: bool = False, fused: bool = True)
 
 def norms(tensors: Sequence[Tensor]) -> Norms:
     """One read of each tensor. A finite sum of squares also proves every value finite."""
+    if kernel := _kernel_for(tensors):
+        return kernel.summarize(tensors, False, kernel.NORM).norms
     if all(tensor.is_cpu for tensor in tensors):
         return summarize(tensors).norms
     vectors = [stored_values(tensor)[0] for tensor in tensors]
@@ -77,7 +79,7 @@ def norms(tensors: Sequence[Tensor]) -> Norms:
 def norms_of_parts(tensors: Sequence[Tensor], parts: Sequence[int]) -> ndarray:
     """Each tensor's rows are cut into that many equal parts."""
     if kernel := _kernel_for(tensors):
-        return kernel.summarize(tensors, False, parts=parts).norms.values
+        return kernel.summarize(tensors, False, kernel.NORM, parts=parts).norms.values
     cut = zip(dense(tensors), parts, strict=True)
     return norms([part for tensor, count in cut for part in tensor.chunk(count)]).values
 

@@ -163,3 +163,13 @@ from onmt_gradlog.measure.statistics import norms
 assert norms([torch.full((2500,), 2.0)]).total == 100
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_norm_alone_is_exact_across_threads_and_around_a_nan():
+    values = torch.randn(3_000_001, generator=torch.Generator().manual_seed(0)) * 1e30 + 1e30
+    values[[5, 2_000_000]] = torch.tensor([float("nan"), float("inf")])
+    found = norms([values])
+    assert found.nonfinite.tolist() == [2]
+    assert found.values[0] == pytest.approx(
+        values[values.isfinite()].double().norm().item(), rel=1e-10
+    )
