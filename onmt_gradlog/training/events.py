@@ -1,5 +1,7 @@
 """What a quantity is: the events of a step that it receives, and what it sees in them."""
 
+# ruff: noqa: B027 (a quantity overrides only the events that it needs)
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -42,7 +44,7 @@ class Sample:
     findings: list[Finding] = field(default_factory=list)
 
 
-class Quantity:
+class Quantity(ABC):
     """Something recorded. It receives these events, in this order, of each step where it is due.
 
     A failure in one costs that quantity its sample, and nothing else.
@@ -50,8 +52,9 @@ class Quantity:
 
     name: str  # For messages.
 
+    @abstractmethod
     def is_due(self, sample: Sample) -> bool:
-        raise NotImplementedError
+        """Whether it wants the events of this step."""
 
     def on_gradients(self, sample: Sample, writer: RunWriter) -> None:
         """Before edits and clipping. This is the only event of a step that stops the run."""
