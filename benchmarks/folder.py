@@ -21,7 +21,7 @@ import pandas as pd
 from onmt_gradlog import open_run
 from onmt_gradlog.records.rows import StepRow
 from onmt_gradlog.records.states import Origin
-from onmt_gradlog.records.statistics import PARAMETER_KINDS, Histogram, Measurement
+from onmt_gradlog.records.statistics import PARAMETER_KINDS, Histograms, Measurement
 from onmt_gradlog.store.reader import Run
 from onmt_gradlog.store.writer import RunWriter
 from onmt_gradlog.util.messages import format_bytes
@@ -92,9 +92,7 @@ def _stretch(samples: Run, path: Path, steps: int) -> None:
         for kind in PARAMETER_KINDS + ("state",) * full if step % 100 == 0 or step == 1 else ():
             own = measurements[sample, kind]
             names = [name for level, name in own.rows if full and level not in ("slice", "layer")]
-            histograms = {
-                name: Histogram(*samples.histogram(sample, kind, name), 0.0, 0.0) for name in names
-            }
+            histograms = _histograms(samples, sample, kind, names) if names else None
             writer.write_measurement(step, kind, Measurement(own.rows, own.stats, histograms))
         if full:
             writer.write_sentences(step, "batch", list(samples.sentences(sample)))
@@ -108,3 +106,9 @@ def _stretch(samples: Run, path: Path, steps: int) -> None:
             },
         )
     writer.close()
+
+
+def _histograms(run: Run, step: int, kind: str, names: list[str]) -> Histograms:
+    edges, counts = zip(*(run.histogram(step, kind, name) for name in names), strict=True)
+    sizes, totals = np.array(list(map(len, edges))), np.zeros((len(names), 3))
+    return Histograms(tuple(names), sizes, np.concatenate(edges), np.concatenate(counts), totals)

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from ..capture.parameters import Parameters
 from ..diagnose.checkpoint_rules import CheckpointRules
 from ..errors import UsageError
-from ..measure.parameters import Outline, add_gate_norms
+from ..measure.parameters import Outline
 from ..measure.states import FlowPool, StatePool
 from ..measure.statistics import summarize
 from ..options import globs
@@ -206,11 +206,10 @@ def _write_step(
         totals = tracer.evaluator.totals
         row = StepRow(step, totals.batches, "accumulated", tokens=totals.tokens, skipped=True)
         if gradients := parameters.gradients():
-            summaries = summarize(list(gradients.values()), bins=True)
-            outline = Outline(list(gradients), parameters.groups, parameters.layers, gradients)
-            measurement = outline.measurement(summaries, statistics=True)
-            add_gate_norms(measurement, gradients, parameters.gates)
-            writer.write_measurement(step, "grad", measurement)
+            sets = parameters.groups, parameters.layers, parameters.gates
+            outline = Outline(list(gradients), *sets, selected=gradients)
+            summaries = summarize(list(gradients.values()), bins=True, parts=outline.parts)
+            writer.write_measurement(step, "grad", outline.measurement(summaries, statistics=True))
             writer.write_tensors(step, "grad", gradients)
             row.loss = totals.loss / totals.tokens
             if not summaries.norms.nonfinite.any():

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
+from ..measure.values import is_plain
+
 SMALLEST_MODEL = 1 << 21
 _SPOTS = 64
 # Below this, clipping flushes values to zero, which scaling their statistics would not show.
@@ -25,7 +27,9 @@ class ClipLedger:
     def __init__(self, gradients: Mapping[str, Tensor]) -> None:
         self._gradients = dict(gradients)
         self._versions = self._current_versions()
-        self._spots = _spots(gradients.values())
+        self._places = _places(gradients.values())
+        self._spots = [_spots(grad) for grad in gradients.values()]  # Views, which stay current.
+        self._spots_before = torch.cat(self._spots)
         self._factors = dict.fromkeys(map(id, gradients.values()), 1.0)
 
     @classmethod
@@ -33,10 +37,7 @@ class ClipLedger:
         tensors = gradients.values()
         if sum(grad.numel() for grad in tensors) < SMALLEST_MODEL:
             return None
-        is_plain = (
-            g.is_cpu and g.dtype is torch.float32 and g.layout is torch.strided for g in tensors
-        )
-        return cls(gradients) if all(is_plain) else None
+        return cls(gradients) if is_plain(tensors) else None
 
     def note(self, clipped: Iterable[Tensor | None], factor: float) -> None:
         """One clipping call has multiplied each of these gradients in place."""
@@ -47,24 +48,23 @@ class ClipLedger:
     def common_factor(self, gradients: Mapping[str, Tensor]) -> float | None:
         """The one number by which all of `gradients` were multiplied, if that is all."""
         factors = set(self._factors.values())
-        if len(factors) != 1 or list(map(id, gradients.values())) != list(self._factors):
+        if len(factors) != 1 or _places(gradients.values()) != self._places:
             return None
         (factor,) = factors
         if not factor > _SMALLEST_FACTOR:
             return None
         if any(now > self._versions[key] for key, now in self._current_versions().items()):
             return None
-        return (
-            factor
-            if _spots(gradients.values()).allclose(self._spots * factor, atol=1e-37)
-            else None
-        )
+        return factor if torch.cat(self._spots).equal(self._spots_before * factor) else None
 
     def _current_versions(self) -> dict[int, int]:
         return {id(grad): grad._version for grad in self._gradients.values()}
 
 
-def _spots(gradients: Iterable[Tensor]) -> Tensor:
-    return torch.cat(
-        [grad.detach().reshape(-1)[:: grad.numel() // _SPOTS + 1] for grad in gradients]
-    )
+def _places(gradients: Iterable[Tensor]) -> list[tuple[int, int]]:
+    return [(id(grad), 0 if grad.is_sparse else grad.data_ptr()) for grad in gradients]
+
+
+def _spots(grad: Tensor) -> Tensor:
+    stride = max(1, grad.numel() // _SPOTS)
+    return grad.as_strided((grad.numel() // stride,), (stride,))

@@ -1,16 +1,13 @@
 """From a summary per parameter to the rows of a table: groups, layers and chosen parameters."""
 
-import functools
 from collections.abc import Collection, Mapping, Sequence
 from itertools import chain
 
 import numpy as np
 from numpy import ndarray
-from torch import Tensor
 
 from ..records.statistics import Measurement
-from .histogram import histograms
-from .statistics import norms_of_parts
+from . import histogram
 from .summaries import STATS, Summaries, starts_of
 
 Sets = Mapping[str, Sequence[str]]
@@ -20,7 +17,12 @@ class Outline:
     """The rows that one list of parameters gives. Build it once, and use it at every step."""
 
     def __init__(
-        self, names: Sequence[str], groups: Sets, layers: Sets, selected: Collection[str]
+        self,
+        names: Sequence[str],
+        groups: Sets,
+        layers: Sets,
+        gates: Sets,
+        selected: Collection[str],
     ) -> None:
         self.names = tuple(names)
         places = {name: place for place, name in enumerate(names)}
@@ -37,7 +39,13 @@ class Outline:
         self._groups = [_as_index(own) for (level, _), own in members.items() if level == "group"]
         self._singles = _as_index([places[name] for name in singles])
         self._sets = len(self.rows) - len(singles)
-        self._blank = np.full((len(STATS), len(self.rows)), np.nan)
+        self._with_histograms = tuple(name for level, name in self.rows if level != "layer")
+        gates = {name: gates[name] for name in singles if name in gates}
+        self.parts = tuple(len(gates.get(name, ())) for name in names)  # For `summarize`.
+        self._rows_and_gates = self.rows + tuple(
+            ("slice", f"{name}.{gate}") for name, own in gates.items() for gate in own
+        )
+        self._blank = np.full((len(STATS), len(self._rows_and_gates)), np.nan)
 
     def norms(self, per_parameter: ndarray) -> ndarray:
         return np.hypot.reduceat(per_parameter[self._members], self._starts)
@@ -53,54 +61,44 @@ class Outline:
         total = self._sums(products)
         return (total / np.where((lengths > 0) & np.isfinite(total), lengths, np.nan)).clip(-1, 1)
 
-    def measurement(
-        self, summaries: Summaries, statistics: bool, factor: float = 1.0
-    ) -> Measurement:
-        """With histograms if `summaries` has their counts. A group gets a norm alone.
+    def measurement(self, summaries: Summaries, statistics: bool) -> Measurement:
+        """With histograms if `summaries` has their counts, and gates if it has `parts`' norms.
 
-        `factor` multiplies all the values.
+        A group or a gate gets a norm alone.
         """
-        summaries = summaries if factor == 1 else summaries.scaled(factor)
         result, groups, sets = Measurement(), len(self._groups), self._sets
         if statistics:
-            stats, columns = summaries.stats(), self._blank.copy()
-            columns[:, sets:] = stats[:, self._singles]
+            stats, columns, size = summaries.stats(), self._blank.copy(), len(self.rows)
+            columns[:, sets:size] = stats[:, self._singles]
             columns[0, :sets] = self.norms(np.fmax(stats[0], 0))[:sets]
             columns[-1, groups:sets] = self._sums(stats[-1])[groups:sets]
-            result.rows, result.stats = self.rows, dict(zip(STATS, columns, strict=True))
+            if summaries.part_norms is None:
+                result.rows, columns = self.rows, columns[:, :size]
+            else:
+                result.rows, columns[0, size:] = self._rows_and_gates, summaries.part_norms
+            result.stats = dict(zip(STATS, columns, strict=True))
         if summaries.bins is not None:
-            wholes = [summaries.take(own).joined(np.zeros(1, int)) for own in self._groups]
-            found = histograms(Summaries.stacked(wholes), factor) if wholes else []
-            found += histograms(summaries.take(self._singles), factor)
-            names = (name for level, name in self.rows if level != "layer")
-            result.histograms = dict(zip(names, found, strict=True))
+            result.histograms = histogram.histograms(
+                self._with_histograms, summaries, self._groups, self._singles
+            )
+        return result
+
+    def scaled(self, found: Measurement, factor: float) -> Measurement:
+        """Without the gates, after every value is multiplied by a positive factor."""
+        result = Measurement(histograms=found.histograms)
+        if found.rows:
+            columns = np.array([found.stats[stat] for stat in STATS])[:, : len(self.rows)]
+            columns[: STATS.index("zero_fraction")] *= factor
+            result.rows, result.stats = self.rows, dict(zip(STATS, columns, strict=True))
+        if found.histograms and factor != 1:
+            result.histograms = histogram.scaled(found.histograms, factor)
         return result
 
     def _sums(self, per_parameter: ndarray) -> ndarray:
         return np.add.reduceat(per_parameter[self._members], self._starts)
 
 
-def _as_index(places: Sequence[int]) -> ndarray | slice:
+def _as_index(places: Sequence[int]) -> histogram.Places:
     """A slice where it can be, since that copies nothing."""
     run = range(places[0], places[0] + len(places)) if places else range(0)
     return slice(run.start, run.stop) if list(run) == places else np.array(places)
-
-
-def add_gate_norms(measurement: Measurement, gradients: Mapping[str, Tensor], gates: Sets) -> None:
-    """The norm of each gate's rows in the gradients of recurrent weights."""
-    names = [name for name in gates if name in gradients]
-    if not names:
-        return
-    found = norms_of_parts(
-        [gradients[name] for name in names], [len(gates[name]) for name in names]
-    )
-    columns = np.full((len(measurement.stats), len(measurement.rows) + len(found)), np.nan)
-    columns[:, : -len(found)] = list(measurement.stats.values())
-    measurement.stats = dict(zip(measurement.stats, columns, strict=True))
-    measurement.stats["norm"][-len(found) :] = found
-    measurement.rows += _slices(tuple((name, tuple(gates[name])) for name in names))
-
-
-@functools.lru_cache(maxsize=4)
-def _slices(gates: tuple[tuple[str, tuple[str, ...]], ...]) -> tuple[tuple[str, str], ...]:
-    return tuple(("slice", f"{name}.{gate}") for name, own in gates for gate in own)

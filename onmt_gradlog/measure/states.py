@@ -69,7 +69,7 @@ class StatePool:
         return Measurement(
             tuple(("state", name) for name in self._places),
             stats,
-            dict(zip(self._places, histograms(self._summaries), strict=True)),
+            histograms(tuple(self._places), self._summaries),
         )
 
 

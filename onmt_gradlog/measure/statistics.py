@@ -8,12 +8,12 @@ from types import ModuleType
 import numpy as np
 import torch
 from numpy import ndarray
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..util.messages import logger
 from . import torch_kernel
 from .summaries import Norms, Summaries, of_zeros
-from .values import alike, dense, on_host, stored_values
+from .values import alike, dense, is_plain, on_host, stored_values
 
 _DOT_PIECE = 1 << 20
 
@@ -29,34 +29,32 @@ def cpu_kernel() -> ModuleType | None:
 
 
 def _kernel_for(tensors: Sequence[Tensor]) -> ModuleType | None:
-    """The CPU kernel, if it can read the memory of all these as it lies."""
-    for tensor in tensors:
-        if not (
-            type(tensor) in (Tensor, nn.Parameter)
-            and tensor.is_cpu
-            and tensor.dtype is torch.float32
-            and tensor.layout is torch.strided
-            and tensor.is_contiguous()
-            and not tensor.is_neg()
-        ):
-            return None
-    return cpu_kernel() if tensors else None
+    return cpu_kernel() if tensors and is_plain(tensors) else None
 
 
-def summarize(tensors: Sequence[Tensor], bins: bool = False, fused: bool = True) -> Summaries:
-    """A row for each tensor. `fused` is false for the host's copies of a GPU's tensors."""
+def summarize(
+    tensors: Sequence[Tensor], bins: bool = False, fused: bool = True, parts: Sequence[int] = ()
+) -> Summaries:
+    """A row for each tensor. `fused` is false for the host's copies of a GPU's tensors.
+
+    `parts` says, for each, into how many equal parts to cut its rows for `part_norms`, or 0.
+    """
     if fused and (kernel := _kernel_for(tensors)):
-        return kernel.summarize(tensors, bins)
+        return kernel.summarize(tensors, bins, parts=parts)
+    if any(parts):
+        cut = (dense([t])[0].chunk(count) for t, count in zip(tensors, parts, strict=True) if count)
+        part_norms = norms([part for own in cut for part in own]).values
+        return summarize(tensors, bins, fused)._replace(part_norms=part_norms)
     if not tensors:
         return Summaries.empty(0, bins)
     vectors, omitted = zip(*map(stored_values, tensors), strict=True)
-    order, parts = [], []
+    order, found = [], []
     for indices in alike(vectors):
         group = [vectors[index] for index in indices]
         kernel = (fused and _kernel_for(group)) or torch_kernel
-        parts.append(kernel.summarize(group, bins))
+        found.append(kernel.summarize(group, bins))
         order += indices
-    result = Summaries.stacked(parts).take(np.argsort(order))
+    result = Summaries.stacked(found).take(np.argsort(order))
     return result | of_zeros(np.array(omitted), bins) if any(omitted) else result
 
 
@@ -74,14 +72,6 @@ def norms(tensors: Sequence[Tensor]) -> Norms:
         again = summarize([vectors[index] for index in doubtful]).norms
         found.values[doubtful], found.nonfinite[doubtful] = again
     return found
-
-
-def norms_of_parts(tensors: Sequence[Tensor], parts: Sequence[int]) -> ndarray:
-    """Each tensor's rows are cut into that many equal parts."""
-    if kernel := _kernel_for(tensors):
-        return kernel.summarize(tensors, False, kernel.NORM, parts=parts).norms.values
-    cut = zip(dense(tensors), parts, strict=True)
-    return norms([part for tensor, count in cut for part in tensor.chunk(count)]).values
 
 
 def copy_and_summarize(tensors: Sequence[Tensor], copies: list[Tensor], bins: bool) -> Summaries:

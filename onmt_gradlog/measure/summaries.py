@@ -33,6 +33,7 @@ class Norms(NamedTuple):
 class Summaries(NamedTuple):
     table: ndarray  # (things, 7), in float64.
     bins: ndarray | None = None  # (things, CODES)
+    part_norms: ndarray | None = None  # Of the parts that were asked for, end to end.
 
     @classmethod
     def empty(cls, things: int, bins: bool) -> "Summaries":
@@ -53,10 +54,10 @@ class Summaries(NamedTuple):
     def take(self, places: ndarray | slice) -> "Summaries":
         return Summaries(self.table[places], None if self.bins is None else self.bins[places])
 
-    def joined(self, starts: ndarray) -> "Summaries":
-        """One summary for each run of rows (Chan, Golub and LeVeque, 1979). None may be empty."""
+    def joined(self, starts: ndarray) -> ndarray:
+        """The table of each run of rows (Chan, Golub and LeVeque, 1979). None may be empty."""
         if len(starts) == len(self.table):
-            return self
+            return self.table
         parts, ends = self.table, np.append(starts[1:], len(self.table))
         owner = np.repeat(np.arange(len(starts)), ends - starts)
         whole, counts = np.empty((len(starts), len(NOTHING))), [COUNT, ZEROS, NONFINITE]
@@ -69,35 +70,14 @@ class Summaries(NamedTuple):
         whole[:, MEAN] = np.where(whole[:, COUNT], mean.clip(whole[:, LOW], whole[:, HIGH]), 0)
         between = np.sqrt(parts[:, COUNT]) * (parts[:, MEAN] - whole[owner, MEAN])
         whole[:, SPREAD] = np.hypot.reduceat(np.hypot(parts[:, SPREAD], between), starts)
-        if self.bins is None:
-            return Summaries(whole)
-        # A narrow sum is much the quicker.
-        kind = (
-            self.bins.dtype
-            if (whole[:, COUNT] + whole[:, NONFINITE]).max() < 2**31
-            else np.dtype(np.int64)
-        )
-        bins = self.bins[starts].astype(kind, copy=False)
-        for row in np.flatnonzero(ends - starts > 1).tolist():
-            self.bins[starts[row] : ends[row]].sum(axis=0, dtype=kind, out=bins[row])
-        return Summaries(whole, bins)
-
-    def scaled(self, factor: float) -> "Summaries":
-        """After every value is multiplied by a positive factor. The bins stay as they were."""
-        table = self.table.copy()
-        table[:, [MEAN, SPREAD, LOW, HIGH]] *= factor
-        return Summaries(table, self.bins)
+        return whole
 
     def __or__(self, other: "Summaries") -> "Summaries":
         """Row by row, the summary of both sets of values."""
         things = len(self.table)
         pairs = np.stack([self.table, other.table], axis=1).reshape(2 * things, -1)
-        bins = (
-            None
-            if self.bins is None or other.bins is None
-            else np.add(self.bins, other.bins, dtype=np.int64)
-        )
-        return Summaries(Summaries(pairs).joined(np.arange(0, 2 * things, 2)).table, bins)
+        bins = None if self.bins is None or other.bins is None else self.bins + other.bins
+        return Summaries(Summaries(pairs).joined(np.arange(0, 2 * things, 2)), bins)
 
     def stats(self) -> ndarray:
         """A row for each of `STATS`. Where no value is finite, only their count is given."""

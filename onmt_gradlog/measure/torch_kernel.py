@@ -62,7 +62,7 @@ def summarize(vectors: Sequence[Tensor], bins: bool) -> Summaries:
         return result
     table = np.vstack([_rows(*pair) for pair in zip(reductions, buffers, strict=True)])
     whole = Summaries.empty(len(vectors), bins=False).table
-    whole[rows > 0] = Summaries(table).joined(starts_of(rows)[rows > 0]).table
+    whole[rows > 0] = Summaries(table).joined(starts_of(rows)[rows > 0])
     counted = None if counts is None else counts.cpu().numpy().reshape(-1, CODES)
     return result | Summaries(whole, counted)
 

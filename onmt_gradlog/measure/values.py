@@ -4,7 +4,20 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+
+def is_plain(tensors: Iterable[Tensor]) -> bool:
+    """Whether each is float32 in the host's memory, which can be read just as it lies."""
+    return all(
+        type(tensor) in (Tensor, nn.Parameter)
+        and tensor.is_cpu
+        and tensor.dtype is torch.float32
+        and tensor.layout is torch.strided
+        and tensor.is_contiguous()
+        and not tensor.is_neg()
+        for tensor in tensors
+    )
 
 
 def stored_values(tensor: Tensor) -> tuple[Tensor, int]:

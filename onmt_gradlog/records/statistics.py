@@ -44,13 +44,14 @@ STATISTICS = (
 COLUMNS = {kind: tuple(s.name for s in STATISTICS if kind in s.kinds) for kind in KINDS}
 
 
-class Histogram(NamedTuple):
-    """As `numpy.histogram` defines it, over the finite values; their sums are for TensorBoard."""
+class Histograms(NamedTuple):
+    """Several, end to end. Each is as `numpy.histogram` defines it, over the finite values."""
 
+    names: tuple[str, ...]
+    sizes: ndarray  # The edges of each. It has one count less.
     edges: ndarray
     counts: ndarray
-    total: float
-    total_squares: float
+    totals: ndarray  # For each: the number of its values, their sum and their sum of squares.
 
 
 @dataclass
@@ -59,7 +60,7 @@ class Measurement:
 
     rows: tuple[tuple[str, str], ...] = ()  # The level and name of each thing measured.
     stats: dict[str, ndarray] = field(default_factory=dict)
-    histograms: dict[str, Histogram] = field(default_factory=dict)
+    histograms: Histograms | None = None
 
     def values(self, stat: str, level: str) -> dict[str, float]:
         """The names on one level that have this statistic."""

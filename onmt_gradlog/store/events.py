@@ -9,7 +9,7 @@ import html
 import socket
 import struct
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,11 +19,13 @@ from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import masked_crc32c
 
 from ..records.rows import Finding
-from ..records.statistics import STATISTICS, Histogram, Measurement
+from ..records.statistics import STATISTICS, Histograms, Measurement
 
 _CURVES = {statistic.name for statistic in STATISTICS if statistic.is_curve}
-# HistogramProto's min, max, num, sum and sum_squares, each after the byte that names its field.
-_FIVE_DOUBLES = struct.Struct("<" + "Bd" * 5)
+# Field numbers: Event.summary, Summary.value, Value.histo, and HistogramProto's two arrays.
+_EVENT_SUMMARY, _VALUE, _HISTOGRAM, _LIMITS, _COUNTS = 5, 1, 5, 6, 7
+# What comes before each of its doubles: min, max, num, sum and sum_squares.
+_FACT_KEYS = [field << 3 | 1 for field in range(1, 6)]
 _OVERVIEW = "0_overview"  # TensorBoard sorts its sections by name.
 
 
@@ -38,47 +40,60 @@ def opening(first_step: int) -> bytes:
     return _record(file_version="brain.Event:2") + _record(step=first_step, session_log=start)
 
 
-def of_overview(step: int, values: Mapping[str, float]) -> bytes:
+def of_step(step: int, summaries: Iterable[bytes]) -> bytes:
+    """One event from those of the functions below: protobuf merges messages that are joined."""
+    joined = b"".join(summaries)
+    return _record(_head(_EVENT_SUMMARY, len(joined)) + joined, step=step)
+
+
+def overview(values: Mapping[str, float]) -> bytes:
     rows = tuple(("", name) for name in values)
-    return _scalars(step, (_OVERVIEW,), rows, np.array([list(values.values())], float))
+    return _scalars((_OVERVIEW,), rows, np.array([list(values.values())], float))
 
 
-def of_curves(step: int, kind: str, measurement: Measurement) -> bytes:
+def curves(kind: str, measurement: Measurement) -> bytes:
     stats = {f"{kind}_{s}": values for s, values in measurement.stats.items() if s in _CURVES}
-    return _scalars(step, tuple(stats), measurement.rows, np.array(list(stats.values())))
+    return _scalars(tuple(stats), measurement.rows, np.array(list(stats.values())))
 
 
-def of_histograms(step: int, kind: str, histograms: Mapping[str, Histogram]) -> bytes:
+def histograms(kind: str, found: Histograms) -> bytes:
     """Encoded here, since protobuf's own classes take arrays one Python number at a time."""
-    values = []
-    for name, (edges, counts, total, total_squares) in histograms.items():
-        if len(counts):
-            sums = _FIVE_DOUBLES.pack(
-                9, edges[0], 17, edges[-1], 25, counts.sum(), 33, total, 41, total_squares
-            )
-            arrays = _field(6, edges[1:].tobytes()) + _field(7, counts.astype("<f8").tobytes())
-            values.append(
-                _field(1, _field(1, f"{kind}/{name}".encode()) + _field(5, sums + arrays))
-            )
-    return _record(_field(5, b"".join(values)), step=step)
+    ends = found.sizes.cumsum()
+    facts = np.empty((len(ends), 5), [("key", "u1"), ("value", "<f8")])
+    facts["key"], facts["value"][:, 2:] = _FACT_KEYS, found.totals
+    facts["value"][:, 0], facts["value"][:, 1] = found.edges[[ends - found.sizes, ends - 1]]
+    edges, counts = found.edges.tobytes(), found.counts.astype("<f8").tobytes()
+    parts, at, counts_at = [], 0, 0
+    for tag, own, size in zip(
+        _tags(kind, found.names),
+        facts.view("V45").ravel().tolist(),
+        found.sizes.tolist(),
+        strict=True,
+    ):
+        if length := 8 * (size - 1):
+            outer, inner, for_limits, for_counts = _histogram_heads(len(tag), length)
+            parts += outer, tag, inner, own, for_limits, edges[at + 8 : at + 8 + length]
+            parts += for_counts, counts[counts_at : counts_at + length]
+        at, counts_at = at + 8 + length, counts_at + length
+    return b"".join(parts)
 
 
-def of_finding(finding: Finding) -> bytes:
+def finding(found: Finding) -> bytes:
     # The text tab renders Markdown and drops tags, so tokens such as <unk> go in escaped.
-    head, _, rest = html.escape(finding.printable(), quote=False).partition("\n")
+    head, _, rest = html.escape(found.printable(), quote=False).partition("\n")
     text = f"<p>{head}</p>" + (f"<pre>{rest}</pre>" if rest else "")
-    return _record(step=finding.step, summary=summary.text(f"findings/{finding.rule}", text))
+    return bytes(summary.text(f"findings/{found.rule}", text).SerializeToString())
 
 
 def _scalars(
-    step: int, sections: tuple[str, ...], rows: tuple[tuple[str, str], ...], values: np.ndarray
+    sections: tuple[str, ...], rows: tuple[tuple[str, str], ...], values: np.ndarray
 ) -> bytes:
     """`values` has a row for each section, and NaN where there is no curve."""
     template, shown, places = _template(sections, rows, np.isnan(values).tobytes())
     encoded = template.copy()
     with np.errstate(over="ignore"):
         encoded[places] = values[shown].astype("<f4").view(np.uint8)
-    return _record(encoded.tobytes(), step=step)
+    return encoded.tobytes()
 
 
 @functools.lru_cache(maxsize=16)
@@ -87,32 +102,48 @@ def _template(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The same tags come step after step, so they are encoded once and only the values change.
 
-    Returns the encoded event, which values it holds, and the places of their bytes.
+    Returns the encoded summary, which values it holds, and the places of their bytes.
     """
-    shown = ~np.frombuffer(absent, bool).reshape(len(sections), len(rows))
-    shown &= np.array(
-        [level != "layer" for level, _ in rows], bool
-    )  # One may share a group's name.
+    has_tag = np.array([level != "layer" for level, _ in rows], bool)  # It may be a group's name.
+    shown = ~np.frombuffer(absent, bool).reshape(len(sections), len(rows)) & has_tag
     tags = [f"{sections[section]}/{rows[row][1]}" for section, row in np.argwhere(shown)]
-    values = [Summary.Value(tag=tag, simple_value=0) for tag in tags]
-    encoded = Event(summary=Summary(value=values)).SerializeToString()
-    # The entries come last, and each ends in its float.
-    sizes = np.array([Summary(value=[value]).ByteSize() for value in values], int)
-    ends = len(encoded) - sizes.sum() + sizes.cumsum()
-    return np.frombuffer(encoded, np.uint8), shown, (ends[:, None] + np.arange(-4, 0)).ravel()
+    entries = [
+        Summary(value=[Summary.Value(tag=tag, simple_value=0)]).SerializeToString() for tag in tags
+    ]
+    ends = np.cumsum([len(entry) for entry in entries], dtype=int)  # Each ends in its float.
+    encoded = np.frombuffer(b"".join(entries), np.uint8)
+    return encoded, shown, (ends[:, None] + np.arange(-4, 0)).ravel()
 
 
-def _field(number: int, content: bytes) -> bytes:
-    """A protobuf field with a length: its key, that length in groups of 7 bits, and its content."""
-    head, length = [number << 3 | 2], len(content)
+@functools.lru_cache(maxsize=16)
+def _tags(kind: str, names: tuple[str, ...]) -> list[bytes]:
+    return [Summary.Value(tag=f"{kind}/{name}").SerializeToString() for name in names]
+
+
+@functools.cache
+def _histogram_heads(tag: int, array: int) -> tuple[bytes, ...]:
+    """What comes before a value, its histogram, its limits and its counts, given their sizes."""
+    for_limits, for_counts = _head(_LIMITS, array), _head(_COUNTS, array)
+    size = 9 * len(_FACT_KEYS) + len(for_limits) + len(for_counts) + 2 * array
+    inner = _head(_HISTOGRAM, size)
+    return _head(_VALUE, tag + len(inner) + size), inner, for_limits, for_counts
+
+
+def _head(field: int, length: int) -> bytes:
+    """Of a protobuf field with a length: its key, and that length in groups of 7 bits."""
+    head = [field << 3 | 2]
     while length > 127:
         head.append(length & 127 | 128)
         length >>= 7
-    return bytes([*head, length]) + content
+    return bytes([*head, length])
 
 
 def _record(more: bytes = b"", **fields: Any) -> bytes:
-    """`more` is further fields, already encoded: protobuf merges messages that are joined."""
+    """`more` is further fields, already encoded."""
     data = Event(wall_time=time.time(), **fields).SerializeToString() + more
-    parts = struct.pack("<Q", len(data)), data
-    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)
+    length = struct.pack("<Q", len(data))
+    return b"".join((length, _checksum(length), data, _checksum(data)))
+
+
+def _checksum(data: bytes) -> bytes:
+    return struct.pack("<I", masked_crc32c(data))

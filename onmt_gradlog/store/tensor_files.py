@@ -10,10 +10,11 @@ import functools
 import json
 import math
 import struct
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from operator import itemgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numpy import ndarray
 from safetensors import SafetensorError, safe_open
@@ -43,20 +44,35 @@ def dense_size(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
+class Vectors(NamedTuple):
+    """Many, end to end. Under the key K, each is saved as "<its name>/K"."""
+
+    names: Sequence[str]
+    sizes: ndarray
+    values: ndarray
+
+    @property
+    def dtype(self) -> Any:
+        return self.values.dtype
+
+
 class Content:
     """A file that is laid out but not yet written. `about` is anything that JSON can hold."""
 
-    def __init__(self, tensors: Mapping[str, Tensor | ndarray], about: Any = None) -> None:
+    def __init__(
+        self, tensors: Mapping[str, Tensor | ndarray | Vectors], about: Any = None
+    ) -> None:
         described = [(name, t, *_code_and_width(t.dtype)) for name, t in tensors.items()]
-        described.sort(key=lambda entry: -entry[3])  # Wide types first, so that all are aligned.
-        entries, offset = [f'"__metadata__":{json.dumps({"about": json.dumps(about)})}'], 0
+        described.sort(
+            key=itemgetter(3), reverse=True
+        )  # Wide types first, so that all are aligned.
+        header: dict[str, Any] = {"__metadata__": {"about": json.dumps(about)}}
+        offset = 0
         for name, tensor, code, width in described:
-            shape = [*tensor.shape]
-            start, offset = offset, offset + math.prod(shape) * width
-            entries.append(
-                f'{json.dumps(name)}:{{"dtype":"{code}","shape":{shape},"data_offsets":[{start},{offset}]}}'
-            )
-        encoded = f"{{{','.join(entries)}}}".encode()
+            for own, shape in _named_shapes(name, tensor):
+                start, offset = offset, offset + math.prod(shape) * width
+                header[own] = {"dtype": code, "shape": shape, "data_offsets": (start, offset)}
+        encoded = json.dumps(header, separators=(",", ":"), check_circular=False).encode()
         encoded += b" " * (-len(encoded) % 8)
         self._header = struct.pack("<Q", len(encoded)) + encoded
         self._tensors = [tensor for _, tensor, _, _ in described]
@@ -66,7 +82,14 @@ class Content:
         with whole_or_absent(path, durable) as file:
             file.write(self._header)
             for tensor in self._tensors:
-                file.write(tensor.tobytes() if isinstance(tensor, ndarray) else _bytes(tensor))
+                file.write(_bytes(tensor))
+
+
+def _named_shapes(name: str, tensor: Any) -> list[tuple[str, tuple[int, ...]]]:
+    if isinstance(tensor, Vectors):
+        sizes = zip(tensor.names, tensor.sizes.tolist(), strict=True)
+        return [(f"{own}/{name}", (size,)) for own, size in sizes]
+    return [(name, tensor.shape)]
 
 
 @functools.cache
@@ -75,12 +98,15 @@ def _code_and_width(dtype: Any) -> tuple[str, int]:
     return ("C64", 8) if name.startswith("complex") else (_TYPE_CODES[name], dtype.itemsize)
 
 
-def _bytes(tensor: Tensor) -> memoryview | bytes:
+def _bytes(tensor: Tensor | ndarray | Vectors) -> memoryview | bytes:
+    if isinstance(tensor, Vectors):
+        return _bytes(tensor.values)
+    if isinstance(tensor, ndarray):
+        return tensor.data if tensor.flags.c_contiguous and tensor.size else tensor.tobytes()
     import torch  # Not at the top: reading histograms must not load it.
 
     if tensor.dtype is torch.float32 and tensor.layout is torch.strided:
-        array = tensor.numpy(force=True)
-        return array.data if array.flags.c_contiguous and array.size else array.tobytes()
+        return _bytes(tensor.numpy(force=True))
     if not tensor.numel():
         return b""
     dense = tensor.detach().to_dense()

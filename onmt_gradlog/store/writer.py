@@ -7,13 +7,13 @@ step's row is written last, and marks its other records as complete.
 
 import math
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from io import FileIO
 from pathlib import Path
 from typing import Any
 
-from numpy import ndarray
 from torch import Tensor
 
 from ..errors import RunError, UsageError
@@ -23,6 +23,7 @@ from ..records.statistics import Measurement
 from ..util.messages import format_bytes, logger
 from . import events, findings, folder, launches, origins, sentences, tables, tensor_files
 from .claim import Claim
+from .tensor_files import Vectors
 
 
 class RunWriter:
@@ -45,8 +46,10 @@ class RunWriter:
         self._full = False
         self._files: dict[str, FileIO] = {}
         self._unsynced: list[Path] = []
+        self._folders: set[str] = set()
         # Held until a step is finished, so that a launch which finishes none drops no curve.
-        self._events = [events.opening(first_step)]
+        self._opening = events.opening(first_step)
+        self._summaries: dict[int, list[bytes]] = defaultdict(list)
         try:
             existing = launches.every_launch(self.root)
             self.earlier = launches.history(existing, before=first_step)
@@ -88,13 +91,13 @@ class RunWriter:
         return not self._full
 
     def write_step(self, row: StepRow, overview: Mapping[str, float]) -> None:
-        self._events.append(events.of_overview(row.step, overview))
+        self._summaries[row.step].append(events.overview(overview))
         self._flush_events()
         self._append_rows("steps", tables.encode([vars(row).values()]))
 
     def write_validation(self, step: int, metrics: Mapping[str, float]) -> None:
         self._append_rows("validation", tables.encode((step, *item) for item in metrics.items()))
-        self._events.append(events.of_overview(step, metrics))
+        self._summaries[step].append(events.overview(metrics))
         self._flush_events()
 
     def write_fingerprint(self, step: int, fingerprint: Sequence[str]) -> None:
@@ -105,18 +108,19 @@ class RunWriter:
             self._append_rows("batches", tables.encode([(step, cell)]))
 
     def write_measurement(self, step: int, kind: str, measurement: Measurement) -> None:
-        arrays = {}
-        for name, histogram in measurement.histograms.items():
-            arrays[f"{name}/edges"] = histogram.edges
-            arrays[f"{name}/counts"] = histogram.counts
-        if arrays and self._save(f"histograms/{step}.{kind}", arrays, copies=2):
-            self._events.append(events.of_histograms(step, kind, measurement.histograms))
+        if (found := measurement.histograms) and found.names:
+            arrays = {
+                "edges": Vectors(found.names, found.sizes, found.edges),
+                "counts": Vectors(found.names, found.sizes - 1, found.counts),
+            }
+            if self._save("histograms", f"{step}.{kind}", arrays, copies=2):
+                self._summaries[step].append(events.histograms(kind, found))
         if measurement.rows:
             self._append_rows(kind, tables.encode_measurement(step, kind, measurement))
-            self._events.append(events.of_curves(step, kind, measurement))
+            self._summaries[step].append(events.curves(kind, measurement))
 
     def write_tensors(self, step: int, kind: str, tensors: Mapping[str, Tensor]) -> None:
-        self._save(f"tensors/{step}.{kind}", tensors)
+        self._save("tensors", f"{step}.{kind}", tensors)
 
     def write_sentences(
         self, step: int, source: str, some: Sequence[Sentence], start: int = 0
@@ -126,8 +130,8 @@ class RunWriter:
             return
         for offset in range(0, len(some), sentences.PER_FILE):
             part, first = some[offset : offset + sentences.PER_FILE], start + offset
-            name = f"sentences/{step}.{source}.{first}-{first + len(part)}"
-            self._save(name, *sentences.encode(part, first))
+            name = f"{step}.{source}.{first}-{first + len(part)}"
+            self._save("sentences", name, *sentences.encode(part, first))
 
     def write_flow(self, step: int, by_side: Mapping[str, Iterable[Iterable[Any]]]) -> None:
         for side, rows in by_side.items():
@@ -136,7 +140,7 @@ class RunWriter:
 
     def write_finding(self, finding: Finding) -> None:
         self._append(findings.FILE, findings.encode(finding))
-        self._events.append(events.of_finding(finding))
+        self._summaries[finding.step].append(events.finding(finding))
 
     def sync(self) -> None:
         """Make what is written survive the machine, not just the process."""
@@ -155,8 +159,10 @@ class RunWriter:
 
     def _flush_events(self, only_if_begun: bool = False) -> None:
         if self._event_file in self._files or not only_if_begun:
-            self._append(self._event_file, b"".join(self._events))
-            self._events.clear()
+            records = [events.of_step(*own) for own in sorted(self._summaries.items())]
+            self._append(self._event_file, b"".join([self._opening, *records]))
+            self._opening = b""
+            self._summaries.clear()
 
     def _append_rows(self, table: str, rows: bytes) -> None:
         name = f"{table}.tsv"
@@ -173,8 +179,9 @@ class RunWriter:
 
     def _save(
         self,
+        subfolder: str,
         name: str,
-        tensors: Mapping[str, Tensor | ndarray],
+        tensors: Mapping[str, Tensor | Vectors],
         about: Any = None,
         copies: int = 1,
     ) -> bool:
@@ -182,8 +189,10 @@ class RunWriter:
         content = tensor_files.Content(tensors, about)
         if not self.has_room(copies * content.size):
             return False
-        path = self._launch / f"{name}.safetensors"
-        path.parent.mkdir(exist_ok=True)
+        if subfolder not in self._folders:
+            (self._launch / subfolder).mkdir(exist_ok=True)
+            self._folders.add(subfolder)
+        path = self._launch / subfolder / f"{name}.safetensors"
         content.save(path)
         self._size += content.size
         self._unsynced.append(path)

@@ -103,14 +103,17 @@ class Step:
         recorder, step = self._recorder, self._row.step
         gradients, due = recorder.parameters.gradients(), recorder.schedule.due(step)
         tensors = list(gradients.values())
-        full: list[Summaries] = []
+        summaries: Summaries | None = None
+
+        def read_in_full(writer: object) -> None:
+            nonlocal summaries
+            parts = recorder.chosen.outline(gradients).parts if due.statistics else ()
+            summaries = summarize(tensors, due.histograms, parts=parts)
+
         if recorder.options.log_gradients and (due.statistics or due.histograms):
-            self._record.attempt(
-                Gradients.name, lambda _: full.append(summarize(tensors, due.histograms))
-            )
-        found = full[0].norms if full else norms(tensors)
+            self._record.attempt(Gradients.name, read_in_full)
+        found = summaries.norms if summaries else norms(tensors)
         next_due = recorder.schedule.due(step + 1)
-        summaries = full[0] if full else None
         return Sample(self._row, due, next_due, self._passes, gradients, found, summaries)
 
     def _inspect(self) -> Fault:

@@ -153,8 +153,12 @@ def test_loss_and_tokens_equal_what_opennmt_reports(project):
 
 @pytest.mark.parametrize(
     "change",
-    [lambda grad: grad.view(-1)[1:2].fill_(3), lambda grad: grad.data.add_(0.01)],
-    ids=["one-value", "through-data"],
+    [
+        lambda grad: grad.view(-1)[1:2].fill_(3),
+        lambda grad: grad.data.add_(0.01),
+        lambda grad: setattr(grad, "data", grad / 2),
+    ],
+    ids=["one-value", "through-data", "new-data"],
 )
 def test_a_forks_own_change_to_the_gradients_shows_in_applied_grad(project, change):
     def change_inside_step(trainer):

@@ -5,13 +5,14 @@ import subprocess
 import sys
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from onmt_gradlog.measure.histogram import histograms
+from onmt_gradlog.measure.histogram import histograms, scaled
 from onmt_gradlog.measure.statistics import (
     copy_and_summarize,
     cpu_kernel,
@@ -28,9 +29,18 @@ from tests.support.far_device import DEVICE, far_device
 seeded = settings(max_examples=80, derandomize=True, deadline=None, database=None)
 
 
+def each_histogram(summaries, factor=1):
+    found = histograms(tuple(map(str, range(len(summaries.table)))), summaries)
+    found = found if factor == 1 else scaled(found, factor)
+    edges = np.split(found.edges, found.sizes.cumsum()[:-1])
+    return list(zip(edges, np.split(found.counts, (found.sizes - 1).cumsum()[:-1]), strict=True))
+
+
 def assert_summaries(summaries, tensors):
     stats = dict(zip(STATS, summaries.stats(), strict=True))
-    for index, (tensor, histogram) in enumerate(zip(tensors, histograms(summaries), strict=True)):
+    for index, (tensor, histogram) in enumerate(
+        zip(tensors, each_histogram(summaries), strict=True)
+    ):
         slow.assert_statistics({name: values[index] for name, values in stats.items()}, tensor)
         slow.assert_histogram(histogram, tensor)
 
@@ -88,7 +98,7 @@ def test_25_million_values():
         assert {k: v[0] for k, v in zip(STATS, summaries.stats(), strict=True)} == pytest.approx(
             expected, rel=1e-6
         )
-    slow.assert_histogram(histograms(summaries)[0], tensor)
+    slow.assert_histogram(each_histogram(summaries)[0], tensor)
 
 
 def test_threads_share_the_work_and_leave_a_fork_safe(workspace):
@@ -114,6 +124,27 @@ def test_the_copy_and_the_change_join_the_pass(dtype, keep):
     assert_summaries(copy_and_summarize(before, copies, bins=True), before)
     assert_summaries(summarize_change(after, copies, bins=True, keep=keep), changes)
     assert not keep or all(map(torch.equal, copies, changes))
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_the_norms_of_parts_come_from_the_same_read(fused):
+    generator = torch.Generator().manual_seed(0)
+    shapes, parts = [(12, 5), (7,), (3000, 700)], [4, 0, 3]
+    some = [torch.randn(shape, generator=generator) + 2 for shape in shapes]
+    some[0][4, 1] = math.nan
+    found = summarize(some, bins=True, fused=fused, parts=parts)
+    assert_summaries(found, some)
+    expected = [slow.statistics(part)["norm"] for part in (*some[0].chunk(4), *some[2].chunk(3))]
+    assert found.part_norms.tolist() == pytest.approx(expected, rel=1e-9)
+
+
+@pytest.mark.parametrize("factor", [0.5, 0.3, 1e-5])
+def test_scaled_histograms_are_those_of_the_scaled_values(factor):
+    on_edges = torch.tensor([-2.0, -1.0, -0.5, 0.0, 0.5, 1.0, 1.125, 2.0])
+    some = [on_edges, torch.randn(5000, generator=torch.Generator().manual_seed(0))]
+    found = each_histogram(summarize(some, bins=True), factor)
+    for tensor, histogram in zip(some, found, strict=True):
+        slow.assert_histogram(histogram, tensor * factor)
 
 
 def test_half_precision_is_measured_in_fp32():
@@ -151,7 +182,7 @@ def test_without_a_finite_value_only_the_count_remains(tensor, fused):
         if values[0] == values[0]
     }
     assert stats == {"nonfinite": len(tensor)}
-    assert histograms(summaries)[0].counts.tolist() == []
+    assert each_histogram(summaries)[0][1].tolist() == []
 
 
 @pytest.mark.slow

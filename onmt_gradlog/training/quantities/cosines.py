@@ -53,7 +53,7 @@ class GradientCopy(Quantity):
             np.array([own.get(n, 0.0) for n in outline.names]) for own in (*by_name, self._norms)
         )
         by_row = dict(zip(outline.rows, outline.cosines(*columns), strict=True))
-        return np.array([by_row[row] for row in of.rows])
+        return np.array([by_row.get(row, np.nan) for row in of.rows])
 
     def _is_wanted(self, sample: Sample) -> bool:
         options = self._options

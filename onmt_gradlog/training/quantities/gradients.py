@@ -1,8 +1,8 @@
 """`grad` and `applied_grad`."""
 
 from ...capture.clipping import ClipLedger
-from ...measure.parameters import add_gate_norms
 from ...measure.statistics import summarize
+from ...records.statistics import Measurement
 from ...store.writer import RunWriter
 from ..events import Quantity, Sample
 from .cosines import GradientCopy
@@ -16,6 +16,7 @@ class Gradients(Quantity):
         self._has_edits = has_edits
         self._chosen = chosen
         self._copy = copy
+        self._of_grad: Measurement | None = None
 
     def is_due(self, sample: Sample) -> bool:
         was_read = sample.summaries is not None
@@ -28,8 +29,7 @@ class Gradients(Quantity):
             if sample.due.statistics and self._copy.step == sample.row.step - 1:
                 cosines = self._copy.cosines(measurement, gradients, sample.norms)
                 measurement.stats["cosine_prev"] = cosines
-            if sample.due.statistics:
-                add_gate_norms(measurement, gradients, chosen.gates)
+        self._of_grad = measurement
         chosen.write(sample, writer, "grad", measurement, gradients)
 
     def before_update(self, sample: Sample, writer: RunWriter) -> None:
@@ -37,13 +37,10 @@ class Gradients(Quantity):
             sample.ledger = ClipLedger.where_worthwhile(sample.gradients)
 
     def on_applied(self, sample: Sample, writer: RunWriter) -> None:
-        gradients, measurement = sample.gradients, None
-        if sample.summaries is not None and gradients:
-            factor = sample.ledger.common_factor(gradients) if sample.ledger else None
-            summaries = (
-                sample.summaries
-                if factor
-                else summarize(list(gradients.values()), sample.due.histograms)
-            )
-            measurement = self._chosen.measurement(sample, gradients, summaries, factor or 1.0)
-        self._chosen.write(sample, writer, "applied_grad", measurement, gradients)
+        chosen, gradients, measurement = self._chosen, sample.gradients, None
+        if self._of_grad and sample.ledger and (factor := sample.ledger.common_factor(gradients)):
+            measurement = chosen.outline(gradients).scaled(self._of_grad, factor)
+        elif sample.summaries is not None and gradients:
+            summaries = summarize(list(gradients.values()), sample.due.histograms)
+            measurement = chosen.measurement(sample, gradients, summaries)
+        chosen.write(sample, writer, "applied_grad", measurement, gradients)

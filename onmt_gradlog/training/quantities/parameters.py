@@ -27,7 +27,6 @@ class Chosen:
         parameters, options = self.parameters, self._options
         included = parameters.matching(options.gradlog_include or ["*"])
         self.names = set(included).difference(parameters.matching(options.gradlog_exclude))
-        self.gates = {name: own for name, own in parameters.gates.items() if name in self.names}
         self._outlines: list[Outline] = []
 
     def outline(self, present: Iterable[str]) -> Outline:
@@ -35,14 +34,12 @@ class Chosen:
         for outline in self._outlines:
             if outline.names == names:
                 return outline
-        outline = Outline(names, parameters.groups, parameters.layers, self.names)
+        outline = Outline(names, parameters.groups, parameters.layers, parameters.gates, self.names)
         self._outlines = [outline, *self._outlines[:1]]  # The weights' and the gradients'.
         return outline
 
-    def measurement(
-        self, sample: Sample, names: Iterable[str], found: Summaries, factor: float = 1.0
-    ) -> Measurement:
-        return self.outline(names).measurement(found, sample.due.statistics, factor)
+    def measurement(self, sample: Sample, names: Iterable[str], found: Summaries) -> Measurement:
+        return self.outline(names).measurement(found, sample.due.statistics)
 
     def bytes_per_step(self) -> int:
         kinds = 2 * (self._options.log_gradients + self._options.log_updates)
