@@ -146,7 +146,7 @@ class Tokenizer:
             raise TooLong(
                 f"{where}: past the limit of {MAX_LINE:,} characters; give one sentence per line"
             )
-        if "\0" in line:
+        if number == 1 and "\0" in line:  # UTF-16 with no mark. Further on, it is only garbage.
             raise UsageError(f"{where}: a NUL character, which text has not; save it as UTF-8")
         if self._pieces and (piece := next(filter(self._pieces.__contains__, line.split()), None)):
             raise InPieces(

@@ -17,7 +17,7 @@ from .examples import Corpus, Pair, Text, Tokenizer, windows
 from .scoring import Score, Scorer
 
 WINDOW = 1024  # Lines that are sorted by length together. Ranks take whole windows in turn.
-WORST = 10
+TOP = 10
 
 
 def training_corpora(config: str) -> list[Corpus]:
@@ -59,11 +59,35 @@ def stream(
                 progress.update(len(pairs))
 
 
+class TopLines:
+    """The lines with the highest values so far. NaN is highest, and ties go to the earlier."""
+
+    def __init__(self) -> None:
+        self._heap: list[tuple[float, int, float, str, Pair]] = []
+        self._seen = 0
+
+    def offer(self, value: float, corpus: str, pair: Pair) -> None:
+        self._seen += 1
+        keep = heapq.heappush if len(self._heap) < TOP else heapq.heappushpop
+        keep(
+            self._heap, (math.inf if math.isnan(value) else value, -self._seen, value, corpus, pair)
+        )
+
+    def rows(self, number_format: str) -> list[str]:
+        return [
+            f"{value:{number_format}}  {corpus}, line {pair.line}: "
+            + " => ".join(shortened(side.strip(), 100) for side in pair[1:] if side)
+            for _, _, value, corpus, pair in sorted(self._heap, reverse=True)
+        ]
+
+
 @dataclass
 class Digest:
     """What is printed at the end, in a memory of its own size."""
 
-    worst: list[tuple[float, int, str]] = field(default_factory=list)
+    with_influence: bool
+    worst: TopLines = field(default_factory=TopLines)
+    influential: TopLines = field(default_factory=TopLines)
     losses: Counter[str] = field(default_factory=Counter)
     tokens: Counter[str] = field(default_factory=Counter)
     lines: Counter[str] = field(default_factory=Counter)
@@ -76,16 +100,13 @@ class Digest:
         self.lines[score.corpus] += 1
         self.tokens[score.corpus] += score.tokens
         self.losses[score.corpus] += score.loss * score.tokens  # type: ignore[assignment]
-        rank = math.inf if math.isnan(score.loss) else score.loss
-        if len(self.worst) < WORST or rank > self.worst[0][0]:
-            text = " => ".join(shortened(side.strip(), 100) for side in pair[1:] if side)
-            entry = f"{score.loss:8.3f}  {score.corpus}, line {score.line}: {text}"
-            keep = heapq.heappush if len(self.worst) < WORST else heapq.heappushpop
-            keep(self.worst, (rank, -self.lines.total(), entry))
+        self.worst.offer(score.loss, score.corpus, pair)
+        if score.influence > 0:
+            self.influential.offer(score.influence, score.corpus, pair)
 
     def text(self, noise: Mapping[str, object]) -> str:
-        lines = [f"The {len(self.worst)} worst lines, by loss per token:"]
-        lines += [entry for _, _, entry in sorted(self.worst, reverse=True)]
+        worst = self.worst.rows("8.3f")
+        lines = [f"The {len(worst)} worst lines, by loss per token:", *worst]
         lines += ["", "Loss per token, by corpus:"]
         lines += [
             f"{self.losses[name] / self.tokens[name]:8.3f}  {name} ({count:,} lines)"
@@ -93,6 +114,9 @@ class Digest:
         ]
         if self.unscored:
             lines.append(f"{self.unscored:,} empty or overlong pairs have a row with no values.")
+        if self.with_influence:
+            lines += ["", "The lines that push hardest toward the explained output, by influence:"]
+            lines += self.influential.rows("8.3g") or ["None has a positive influence."]
         if noise:
             lines += [
                 "",

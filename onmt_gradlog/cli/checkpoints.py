@@ -58,7 +58,7 @@ def score(args: Namespace) -> None:
                 "-tokenized",
             )
             table = files.enter_context(output_file(args.output)) if ranks.rank == 0 else None
-        digest = Digest()
+        digest = Digest(with_influence=bool(explained))
         if table:
             table.write(tables.encode([scorer.columns]))
         for row, pair in stream(scorer, tokenizers, ranks, show_progress=table is not None):

@@ -98,6 +98,23 @@ def test_the_command_scores_each_training_corpus(project, config):
     assert "\x1b[2J" not in result.log
 
 
+def test_the_command_prints_the_most_influential_lines(project):
+    project.stock(name="model")
+    project.write_corpus("all", [*project.pairs[:40], ("a \0 b", "A B")])
+    project.write_corpus("wrong", [("a b c", "A A C")])
+    flags = ["score", "-model", project.path(), "-src", "all.src", "-tgt", "all.tgt"]
+    flags += ["-explain_src", "wrong.src", "-explain_tgt", "wrong.tgt", "-output", "scores.tsv"]
+
+    printed = project.command(*flags).log.split("by influence:\n")[1].splitlines()
+    found = table(project)
+    assert found["influence"].notna().sum() == 41  # Training takes a line with a NUL too.
+    assert [line.split()[:4] for line in printed] == [
+        [f"{row.influence:.3g}", "all.src,", "line", f"{row.line}:"]
+        for row in found.nlargest(10, "influence").itertuples()
+    ]
+    assert project.command(*flags, "-explain_ref", "wrong.tgt").lines("None has a positive")
+
+
 def small_windows():
     score_job.WINDOW = 5
 
