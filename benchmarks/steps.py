@@ -81,7 +81,7 @@ def _cases(
     with ExitStack() as stack:
         for name, keys in ((name, keys) for name, keys in OURS.items() if name in chosen):
             options = parse_options({**keys, "gradlog_dir": f"{folder}/{name}"})
-            own = adopt(copy.copy(trainer), options, opt, trainer.scoring_preparator.vocabs)
+            own = adopt(options, copy.copy(trainer), opt, trainer.scoring_preparator.vocabs)
             session = own._gradlog_start(100_000)
             assert session is not None
             stack.callback(session.close)

@@ -13,7 +13,7 @@ from eole.utils.logging import init_logger
 from ..errors import GradlogError, MissingFramework, UsageError
 from ..options import NOTHING_ON, Options
 from ..training.host import TENSOR_PARALLEL
-from ..training.processes import as_one_rank, exiting_as_ranks_do
+from ..training.processes import adopting_trainer, as_one_rank, exiting_as_ranks_do
 from ..util.messages import describe_error, listed, logger
 from ..util.shadow import shadow
 from ..util.text import check_encoding
@@ -60,20 +60,13 @@ def train() -> None:
 
 def _work(single_main: Callable[..., Any], options: Options, config: Any, device_id: int) -> None:
     """The body of one training process."""
-    plain_build = train_single.build_trainer
-
-    def build_trainer(
-        config: Any, device_id: int, model: Any, vocabs: Any, *args: Any, **kw: Any
-    ) -> Any:
-        trainer = plain_build(config, device_id, model, vocabs, *args, **kw)
-        return adopt(trainer, options, config, vocabs) if options.active else trainer
-
     with ExitStack() as stack:
         if config.training.world_size > 1:
             _speak_through_eole(config)
             stack.enter_context(as_one_rank(PROGRAM, device_id))
             stack.enter_context(checked_inputs(config))
-        stack.enter_context(shadow(train_single, build_trainer=build_trainer))
+        if options.active:
+            stack.enter_context(adopting_trainer(train_single, partial(adopt, options)))
         single_main(config, device_id=device_id)
 
 

@@ -45,7 +45,7 @@ class GradlogTrainer(Trainer):
         return super()._report_step(learning_rate, step, *args, **kwargs)
 
 
-def adopt(trainer: Any, options: Options, config: Any, vocabs: Any) -> GradlogTrainer:
+def adopt(options: Options, trainer: Any, config: Any, vocabs: Any) -> GradlogTrainer:
     trainer.__class__ = type("Recorded", (GradlogTrainer, type(trainer)), {})
     trainer._gradlog_options, trainer._gradlog_host = options, _host(trainer, config, vocabs)
     return trainer

@@ -12,7 +12,7 @@ from onmt.utils.logging import init_logger
 
 from ..errors import UsageError, exit_on_error
 from ..options import NOTHING_ON, Options
-from ..training.processes import as_one_rank, exiting_as_ranks_do
+from ..training.processes import adopting_trainer, as_one_rank, exiting_as_ranks_do
 from ..util.messages import logger
 from ..util.shadow import shadow
 from . import config, release
@@ -66,17 +66,10 @@ def _preflight(parsed: config.Config) -> None:
 
 def _work(single_main: Callable[..., Any], options: Options, opt: Namespace, **kwargs: Any) -> None:
     """The body of one training process."""
-    plain_build = train_single.build_trainer
-
-    def build_trainer(
-        opt: Any, device_id: int, model: Any, vocabs: Any, *args: Any, **kw: Any
-    ) -> Any:
-        trainer = plain_build(opt, device_id, model, vocabs, *args, **kw)
-        return adopt(trainer, options, opt, vocabs) if options.active else trainer
-
     with ExitStack() as stack:
         if opt.world_size > 1:
             stack.enter_context(as_one_rank(PROGRAM, kwargs["device_id"]))
             stack.enter_context(checked_inputs(opt))
-        stack.enter_context(shadow(train_single, build_trainer=build_trainer))
+        if options.active:
+            stack.enter_context(adopting_trainer(train_single, partial(adopt, options)))
         single_main(opt, **kwargs)

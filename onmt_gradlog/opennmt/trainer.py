@@ -63,7 +63,7 @@ class GradlogTrainer(Trainer):
         return self._gradlog_session
 
 
-def adopt(trainer: Any, options: Options, opt: Namespace, vocabs: Any) -> GradlogTrainer:
+def adopt(options: Options, trainer: Any, opt: Namespace, vocabs: Any) -> GradlogTrainer:
     """Put our class in front of a built trainer's own, whichever subclass that is."""
     built = type(trainer)
     if not isinstance(trainer, Trainer):

@@ -1,8 +1,9 @@
-"""The processes that a framework spawns for its ranks, and their exit codes."""
+"""A framework's training processes: their trainer, their ranks and their exit codes."""
 
+import gc
 import multiprocessing
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,6 +12,26 @@ from torch import distributed
 from ..errors import exit_on_error
 from ..util.messages import logger
 from ..util.shadow import shadow
+
+
+@contextmanager
+def adopting_trainer(builder: Any, adopt: Callable[[Any, Any, Any], Any]) -> Iterator[None]:
+    """`adopt` gets what `builder.build_trainer` makes, with its config and its vocabularies."""
+    plain = builder.build_trainer
+
+    def build_trainer(
+        config: Any, device_id: int, model: Any, vocabs: Any, *args: Any, **kw: Any
+    ) -> Any:
+        trainer = adopt(plain(config, device_id, model, vocabs, *args, **kw), config, vocabs)
+        # The imports' objects are here to stay, and each full collection of them takes 0.3 s.
+        gc.freeze()
+        return trainer
+
+    try:
+        with shadow(builder, build_trainer=build_trainer):
+            yield
+    finally:
+        gc.unfreeze()
 
 
 @contextmanager
