@@ -2,6 +2,9 @@
 
 import os
 from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from statistics import median
 from unittest.mock import patch
 
@@ -9,25 +12,25 @@ from . import process
 from .stopwatch import LOGGER
 from .workload import SWITCHES, Workload, print_profile, print_table
 
-STEPS, REPEATS = 300, 3
+STEPS, REPEATS = 300, 5
 
 
 def measure(workload: Workload) -> None:
     """In CPU time on one thread, after the imports."""
-    stock, ours = [], []
-    with patch.dict(os.environ, OMP_NUM_THREADS="1"):
-        for _ in range(REPEATS):
-            stock.append(process.run("stock", workload.config("first-run", train_steps=STEPS)))
-            ours.append(
-                process.run("ours", workload.config("first-run", train_steps=STEPS, **SWITCHES))
-            )
-    # Taken within one run, this share does not depend on how fast the machine was just then.
-    shares = [run["seconds"][LOGGER] / (run["cpu"] - run["seconds"][LOGGER]) for run in ours]
+
+    def run(case: str) -> dict:
+        keys = {} if case == "stock" else SWITCHES
+        return process.run(case, workload.config("first-run", train_steps=STEPS, **keys))
+
+    # A shared machine's speed drifts. Two runs that take turns on one core meet the same drift.
+    with _one_core(), ThreadPoolExecutor() as pool:
+        profiled = run("profiled")
+        pairs = [list(pool.map(run, ["stock", "ours"])) for _ in range(REPEATS)]
     rows = {
-        "Stock, s": [run["cpu"] for run in stock],
-        "Recorded, s": [run["cpu"] for run in ours],
-        "Our own work over the rest, %": [100 * share for share in shares],
-        "Importing Numba and loading the kernel, s": [run["kernel_load"] for run in ours],
+        "Stock, s": [stock["cpu"] for stock, _ in pairs],
+        "Recorded, s": [ours["cpu"] for _, ours in pairs],
+        "Added, %": [100 * (ours["cpu"] / stock["cpu"] - 1) for stock, ours in pairs],
+        "Importing Numba and loading the kernel, s": [ours["kernel_load"] for _, ours in pairs],
     }
     print_table(
         f"{STEPS} steps of a 64-unit biLSTM",
@@ -37,6 +40,17 @@ def measure(workload: Workload) -> None:
             for name, own in rows.items()
         ),
     )
-    print_profile(
-        "this run", sum((Counter(run["profile"]) for run in ours), Counter()), STEPS * REPEATS
-    )
+    own = profiled["seconds"][LOGGER]
+    print(f"\nBy the stopwatch, our own work is {own / (profiled['cpu'] - own):.0%} of the rest")
+    print_profile("this run", Counter(profiled["profile"]), STEPS)
+
+
+@contextmanager
+def _one_core() -> Iterator[None]:
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    try:
+        with patch.dict(os.environ, OMP_NUM_THREADS="1"):
+            yield
+    finally:
+        os.sched_setaffinity(0, cores)

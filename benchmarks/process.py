@@ -1,6 +1,6 @@
 """One whole run in a process of its own, which prints its times and each step's memory as JSON.
 
-python -m benchmarks.process stock|ours|PEER CONFIG
+python -m benchmarks.process stock|ours|profiled|PEER CONFIG
 python -m benchmarks.process trace|score FLAG...
 """
 
@@ -10,7 +10,7 @@ import shutil
 import subprocess
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -53,7 +53,7 @@ def _train(case: str, config: str) -> dict[str, Any]:
     result: dict[str, Any] = {"peaks": []}
     plain_train, plain_report = Trainer.train, ReportMgr.report_training
     main = onmt.bin.train.main
-    if case == "ours":
+    if case in ("ours", "profiled"):
         from onmt_gradlog.measure.statistics import summarize
         from onmt_gradlog.opennmt.commands import train as main
 
@@ -75,11 +75,11 @@ def _train(case: str, config: str) -> dict[str, Any]:
         return plain_report(*args, **kwargs)
 
     sys.argv[1:] = ["-config", config]
-    start = time.process_time()
+    start, stopwatch = time.process_time(), Stopwatch(time.process_time)
     with (
         patch.object(Trainer, "train", train),
         patch.object(ReportMgr, "report_training", report),
-        Stopwatch(time.process_time).running() as stopwatch,
+        stopwatch.running() if case == "profiled" else nullcontext(),
     ):
         main()
     return result | {
