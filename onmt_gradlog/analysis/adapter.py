@@ -136,7 +136,7 @@ class Adapter(Protocol):
     vocabulary: Vocabulary
     groups: Prefixes
     is_language_model: bool
-    # Whether the other sentences of a batch, can change a sentence's result.
+    # Whether the other sentences of a batch can change a sentence's result.
     neighbours_matter: bool
     source_padding_matters: bool  # The same, but not among sources of one length.
     reads_targets: bool  # A language model may have no use for them.

@@ -94,9 +94,7 @@ def _pass(
 
 def _gradients(prediction: Prediction, vectors: Tensor) -> Iterator[Tensor]:
     top, signal = prediction.log_probs, torch.ones_like(prediction.log_probs)
-    if (
-        prediction.features is not None
-    ):  # Then one pass through the generator serves every position.
+    if prediction.features is not None:  # One pass through the generator serves every position.
         top, (signal,) = prediction.features, torch.autograd.grad(top, prediction.features, signal)
     for position in range(top.shape[1]):
         only = torch.zeros_like(signal)

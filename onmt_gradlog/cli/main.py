@@ -37,9 +37,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         logging.basicConfig(format=f"{PROGRAM}: %(message)s")
         warnings.formatwarning = _plain_warning
         try:
-            resolve_name(f"{__package__}.{args.command}")(
-                args
-            )  # Imported only now, for -help's sake.
+            command = resolve_name(f"{__package__}.{args.command}")  # Late, for -help's sake.
+            command(args)
             sys.stdout.flush()
         except BrokenPipeError:  # As in `show RUN | head`.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -21,9 +21,8 @@ class Sharing:
         if self._job.size > 1:
             self._store = distributed.distributed_c10d._get_default_store()
             self._key = f"gradlog/{Path(folder).resolve()}"
-            self._turn = self._store.add(
-                f"{self._key}/{self._job.rank}", 1
-            )  # One watch of several.
+            # A script can watch one folder several times, as with one watch per epoch.
+            self._turn = self._store.add(f"{self._key}/{self._job.rank}", 1)
 
     def settle(self) -> tuple[Ranks, bool]:
         """The ranks that decide each step together, and whether this one writes."""

@@ -63,7 +63,8 @@ def histograms(kind: str, found: Histograms) -> bytes:
     facts["key"], facts["value"][:, 2:] = _FACT_KEYS, found.totals
     facts["value"][:, 0], facts["value"][:, 1] = found.edges[[ends - found.sizes, ends - 1]]
     edges, counts = found.edges.tobytes(), found.counts.astype("<f8").tobytes()
-    parts, at, counts_at = [], 0, 0
+    parts: list[bytes] = []
+    at = counts_at = 0
     for tag, own, size in zip(
         _tags(kind, found.names),
         facts.view("V45").ravel().tolist(),

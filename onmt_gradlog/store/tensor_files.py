@@ -63,9 +63,7 @@ class Content:
         self, tensors: Mapping[str, Tensor | ndarray | Vectors], about: Any = None
     ) -> None:
         described = [(name, t, *_code_and_width(t.dtype)) for name, t in tensors.items()]
-        described.sort(
-            key=itemgetter(3), reverse=True
-        )  # Wide types first, so that all are aligned.
+        described.sort(key=itemgetter(3), reverse=True)  # Widest first, so that all are aligned.
         header: dict[str, Any] = {"__metadata__": {"about": json.dumps(about)}}
         offset = 0
         for name, tensor, code, width in described:
