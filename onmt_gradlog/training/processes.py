@@ -1,6 +1,5 @@
 """A framework's training processes: their trainer, their ranks and their exit codes."""
 
-import gc
 import multiprocessing
 import sys
 from collections.abc import Callable, Iterator
@@ -22,16 +21,10 @@ def adopting_trainer(builder: Any, adopt: Callable[[Any, Any, Any], Any]) -> Ite
     def build_trainer(
         config: Any, device_id: int, model: Any, vocabs: Any, *args: Any, **kw: Any
     ) -> Any:
-        trainer = adopt(plain(config, device_id, model, vocabs, *args, **kw), config, vocabs)
-        # The imports' objects are here to stay, and each full collection of them takes 0.3 s.
-        gc.freeze()
-        return trainer
+        return adopt(plain(config, device_id, model, vocabs, *args, **kw), config, vocabs)
 
-    try:
-        with shadow(builder, build_trainer=build_trainer):
-            yield
-    finally:
-        gc.unfreeze()
+    with shadow(builder, build_trainer=build_trainer):
+        yield
 
 
 @contextmanager
