@@ -1,6 +1,7 @@
 """Every case on the same batches, interleaved in one process, with its own work timed."""
 
 import copy
+import itertools
 import logging
 import random
 import time
@@ -70,8 +71,10 @@ def _cases(
     trainer: Any, opt: Any, folder: str, chosen: Collection[str]
 ) -> Iterator[dict[str, Callable[..., None]]]:
     def case(own: Any, step: int = 2, attached: Any = nullcontext) -> Callable[..., None]:
+        numbers = itertools.count(step, 1000)  # Of one sort, and no file is written twice.
+
         def run(*args: Any) -> None:
-            trainer.optim._training_step = step
+            trainer.optim._training_step = next(numbers)
             with attached():
                 own._gradient_accumulation(*args)
 

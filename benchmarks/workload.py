@@ -10,7 +10,9 @@ from typing import Any
 import yaml
 
 MODELS: dict[str, dict[str, Any]] = {
-    "lstm": {},  # OpenNMT's default: 2 layers of 500 units, SGD, 64 sentences.
+    # OpenNMT's default: 2 layers of 500 units, SGD, 64 sentences. At its own rate of 1 the first
+    # steps spike, and a spike's replay is no part of a step's usual cost.
+    "lstm": {"learning_rate": 0.1},
     "small-lstm": {"hidden_size": 128, "word_vec_size": 128},
     "first-run": {
         "encoder_type": "brnn",
