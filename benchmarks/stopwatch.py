@@ -44,15 +44,8 @@ def now() -> float:
 
 
 def background_seconds() -> float:
-    """The CPU time of Python's other threads, and of helper processes.
-
-    Our kernel's threads, like torch's, work only while the stopwatch counts the caller's wait.
-    """
-    others = (
-        thread.ident
-        for thread in threading.enumerate()
-        if thread is not threading.main_thread() and not thread.name.startswith("gradlog")
-    )
+    """The CPU time of Python's other threads, and of helper processes."""
+    others = (t.ident for t in threading.enumerate() if t is not threading.main_thread())
     threads = sum(time.clock_gettime(time.pthread_getcpuclockid(t)) for t in others if t)
     return threads + sum(sum(p.cpu_times()[:2]) for p in psutil.Process().children(recursive=True))
 
