@@ -1,8 +1,9 @@
 """From lines of text to tokenised examples, as the model's training data was tokenised."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice, zip_longest
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -79,10 +80,14 @@ class Corpus(NamedTuple):
         both = zip_longest(self.src, self.tgt)
         for number, (source, target) in enumerate(both, 1):
             if source is None or target is None:
+                surplus = chain([(source, target)], both)
+                has_text = Counter(bool((a or b or "").strip()) for a, b in surplus)
+                if not has_text[True]:  # Blank lines at a file's end shift no pair.
+                    return
                 short, long = (self.src, self.tgt) if source is None else (self.tgt, self.src)
                 raise UsageError(
                     f"{short.name} has {number - 1} lines and {long.name} has "
-                    f"{number + sum(1 for _ in both)}; they must have one line per sentence pair"
+                    f"{number - 1 + has_text.total()}; they must have one line per sentence pair"
                 )
             yield Pair(number, source, target)
 

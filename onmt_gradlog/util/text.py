@@ -90,6 +90,9 @@ def parse_yaml(text: str, source: str) -> Any:
         mark = getattr(error, "problem_mark", None)
         where = f"{source}, line {mark.line + 1}" if mark else source
         problem = getattr(error, "problem", None) or getattr(error, "reason", "a bad value")
+        if "\xa0" in text:  # Pasting from a web page brings these, and no editor shows them.
+            line = 1 + text.count("\n", 0, text.index("\xa0"))
+            problem = f"{problem}. Line {line} has a no-break space, which YAML takes for a letter"
         raise UsageError(f"{where}: not valid YAML: {problem}") from None
 
     # Aliases can make a small file endless, or enormous, for whoever walks its content.

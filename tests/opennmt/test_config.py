@@ -116,6 +116,8 @@ def test_broken_yaml_gives_its_line_but_not_its_text(project):
     result = project.launch("-config", "bad.yaml").wait(2)
     assert result.lines("bad.yaml, line 2: not valid YAML")
     assert "hunter2" not in result.log
+    project.write("bad.yaml", "seed: 1\ndata:\xa0\n  corpus: x\n")
+    assert project.launch("-config", "bad.yaml").wait(2).lines("Line 2 has a no-break space")
     result = with_lines(project, "token: hunter2", expect=2)
     assert result.lines("token is ambiguous to OpenNMT: tokendrop_temperature")
     assert "hunter2" not in result.log

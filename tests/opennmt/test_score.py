@@ -115,6 +115,16 @@ def test_the_command_prints_the_most_influential_lines(project):
     assert project.command(*flags, "-explain_ref", "wrong.tgt").lines("None has a positive")
 
 
+def test_blank_lines_at_the_end_of_one_side_are_passed_over(project):
+    project.stock(name="model")
+    sources, targets = ["a b", "c"], ["A B", "C"]
+    clean = score(project.path(), sources, targets)
+    assert score(project.path(), [*sources, "", " "], targets).equals(clean)
+    assert score(project.path(), sources, [*targets, ""]).equals(clean)
+    with pytest.raises(GradlogError, match=r"has 2 lines and \S+ has 5"):
+        score(project.path(), [*sources, "", "d", ""], targets)
+
+
 def small_windows():
     score_job.WINDOW = 5
 
