@@ -54,30 +54,12 @@ class Summaries(NamedTuple):
     def take(self, places: ndarray | slice) -> "Summaries":
         return Summaries(self.table[places], None if self.bins is None else self.bins[places])
 
-    def joined(self, starts: ndarray) -> ndarray:
-        """The table of each run of rows (Chan, Golub and LeVeque, 1979). None may be empty."""
-        if len(starts) == len(self.table):
-            return self.table
-        parts, ends = self.table, np.append(starts[1:], len(self.table))
-        owner = np.repeat(np.arange(len(starts)), ends - starts)
-        whole, counts = np.empty((len(starts), len(NOTHING))), [COUNT, ZEROS, NONFINITE]
-        whole[:, counts] = np.add.reduceat(parts[:, counts], starts)
-        whole[:, LOW] = np.minimum.reduceat(parts[:, LOW], starts)
-        whole[:, HIGH] = np.maximum.reduceat(parts[:, HIGH], starts)
-        weights = parts[:, COUNT] / np.maximum(whole[owner, COUNT], 1)
-        mean = np.add.reduceat(weights * parts[:, MEAN], starts)
-        # Held to the range, so that equal values have no spread at all.
-        whole[:, MEAN] = np.where(whole[:, COUNT], mean.clip(whole[:, LOW], whole[:, HIGH]), 0)
-        between = np.sqrt(parts[:, COUNT]) * (parts[:, MEAN] - whole[owner, MEAN])
-        whole[:, SPREAD] = np.hypot.reduceat(np.hypot(parts[:, SPREAD], between), starts)
-        return whole
-
     def __or__(self, other: "Summaries") -> "Summaries":
         """Row by row, the summary of both sets of values."""
         things = len(self.table)
         pairs = np.stack([self.table, other.table], axis=1).reshape(2 * things, -1)
         bins = None if self.bins is None or other.bins is None else self.bins + other.bins
-        return Summaries(Summaries(pairs).joined(np.arange(0, 2 * things, 2)), bins)
+        return Summaries(joined(pairs, np.arange(0, 2 * things, 2)), bins)
 
     def stats(self) -> ndarray:
         """A row for each of `STATS`. Where no value is finite, only their count is given."""
@@ -90,6 +72,25 @@ class Summaries(NamedTuple):
         if not columns[COUNT].all():
             stats[:-1, columns[COUNT] == 0] = np.nan
         return stats
+
+
+def joined(parts: ndarray, starts: ndarray) -> ndarray:
+    """A row for each run of a table's rows (Chan, Golub and LeVeque, 1979). None may be empty."""
+    if len(starts) == len(parts):
+        return parts
+    ends = np.append(starts[1:], len(parts))
+    owner = np.repeat(np.arange(len(starts)), ends - starts)
+    whole, counts = np.empty((len(starts), len(NOTHING))), [COUNT, ZEROS, NONFINITE]
+    whole[:, counts] = np.add.reduceat(parts[:, counts], starts)
+    whole[:, LOW] = np.minimum.reduceat(parts[:, LOW], starts)
+    whole[:, HIGH] = np.maximum.reduceat(parts[:, HIGH], starts)
+    weights = parts[:, COUNT] / np.maximum(whole[owner, COUNT], 1)
+    mean = np.add.reduceat(weights * parts[:, MEAN], starts)
+    # Held to the range, so that equal values have no spread at all.
+    whole[:, MEAN] = np.where(whole[:, COUNT], mean.clip(whole[:, LOW], whole[:, HIGH]), 0)
+    between = np.sqrt(parts[:, COUNT]) * (parts[:, MEAN] - whole[owner, MEAN])
+    whole[:, SPREAD] = np.hypot.reduceat(np.hypot(parts[:, SPREAD], between), starts)
+    return whole
 
 
 def of_zeros(counts: ndarray, bins: bool) -> Summaries:

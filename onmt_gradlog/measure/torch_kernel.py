@@ -14,7 +14,7 @@ from numpy import ndarray
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from .summaries import CODES, SHIFT, Summaries, starts_of
+from .summaries import CODES, SHIFT, Summaries, joined, starts_of
 from .values import on_host, widened
 
 # One fp32 sum over 32M squares is 0.2% off; rows of this length, joined in float64, are exact.
@@ -62,7 +62,7 @@ def summarize(vectors: Sequence[Tensor], bins: bool) -> Summaries:
         return result
     table = np.vstack([_rows(*pair) for pair in zip(reductions, buffers, strict=True)])
     whole = Summaries.empty(len(vectors), bins=False).table
-    whole[rows > 0] = Summaries(table).joined(starts_of(rows)[rows > 0])
+    whole[rows > 0] = joined(table, starts_of(rows)[rows > 0])
     counted = None if counts is None else counts.cpu().numpy().reshape(-1, CODES)
     return result | Summaries(whole, counted)
 
