@@ -59,9 +59,7 @@ class Vectors(NamedTuple):
 class Content:
     """A file that is laid out but not yet written. `about` is anything that JSON can hold."""
 
-    def __init__(
-        self, tensors: Mapping[str, Tensor | ndarray | Vectors], about: Any = None
-    ) -> None:
+    def __init__(self, tensors: Mapping[str, Tensor | Vectors], about: Any = None) -> None:
         described = [(name, t, *_code_and_width(t.dtype)) for name, t in tensors.items()]
         described.sort(key=itemgetter(3), reverse=True)  # Widest first, so that all are aligned.
         header: dict[str, Any] = {"__metadata__": {"about": json.dumps(about)}}
@@ -83,7 +81,7 @@ class Content:
                 file.write(_bytes(tensor))
 
 
-def _named_shapes(name: str, tensor: Any) -> list[tuple[str, tuple[int, ...]]]:
+def _named_shapes(name: str, tensor: Tensor | Vectors) -> list[tuple[str, tuple[int, ...]]]:
     if isinstance(tensor, Vectors):
         sizes = zip(tensor.names, tensor.sizes.tolist(), strict=True)
         return [(f"{own}/{name}", (size,)) for own, size in sizes]

@@ -46,7 +46,6 @@ class RunWriter:
         self._full = False
         self._files: dict[str, FileIO] = {}
         self._unsynced: list[Path] = []
-        self._folders: set[str] = set()
         # Held until a step is finished, so that a launch which finishes none drops no curve.
         self._opening = events.opening(first_step)
         self._summaries: dict[int, list[bytes]] = defaultdict(list)
@@ -113,14 +112,14 @@ class RunWriter:
                 "edges": Vectors(found.names, found.sizes, found.edges),
                 "counts": Vectors(found.names, found.sizes - 1, found.counts),
             }
-            if self._save("histograms", f"{step}.{kind}", arrays, copies=2):
+            if self._save(f"histograms/{step}.{kind}", arrays, copies=2):
                 self._summaries[step].append(events.histograms(kind, found))
         if measurement.rows:
             self._append_rows(kind, tables.encode_measurement(step, kind, measurement))
             self._summaries[step].append(events.curves(kind, measurement))
 
     def write_tensors(self, step: int, kind: str, tensors: Mapping[str, Tensor]) -> None:
-        self._save("tensors", f"{step}.{kind}", tensors)
+        self._save(f"tensors/{step}.{kind}", tensors)
 
     def write_sentences(
         self, step: int, source: str, some: Sequence[Sentence], start: int = 0
@@ -130,8 +129,8 @@ class RunWriter:
             return
         for offset in range(0, len(some), sentences.PER_FILE):
             part, first = some[offset : offset + sentences.PER_FILE], start + offset
-            name = f"{step}.{source}.{first}-{first + len(part)}"
-            self._save("sentences", name, *sentences.encode(part, first))
+            name = f"sentences/{step}.{source}.{first}-{first + len(part)}"
+            self._save(name, *sentences.encode(part, first))
 
     def write_flow(self, step: int, by_side: Mapping[str, Iterable[Iterable[Any]]]) -> None:
         for side, rows in by_side.items():
@@ -179,7 +178,6 @@ class RunWriter:
 
     def _save(
         self,
-        subfolder: str,
         name: str,
         tensors: Mapping[str, Tensor | Vectors],
         about: Any = None,
@@ -189,10 +187,8 @@ class RunWriter:
         content = tensor_files.Content(tensors, about)
         if not self.has_room(copies * content.size):
             return False
-        if subfolder not in self._folders:
-            (self._launch / subfolder).mkdir(exist_ok=True)
-            self._folders.add(subfolder)
-        path = self._launch / subfolder / f"{name}.safetensors"
+        path = self._launch / f"{name}.safetensors"
+        path.parent.mkdir(exist_ok=True)
         content.save(path)
         self._size += content.size
         self._unsynced.append(path)
