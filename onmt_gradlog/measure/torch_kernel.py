@@ -46,7 +46,7 @@ def summarize(vectors: Sequence[Tensor], bins: bool) -> Summaries:
 
     reductions, done = [], 0
     for pieces in buffers:
-        buffer = _joined(pieces)
+        buffer = _as_buffer(pieces)
         zeros = buffer.eq(0).sum(dim=1, dtype=buffer.dtype)
         reduced = buffer.sum(dim=1), vector_norm(buffer, dim=1), buffer.amin(1), buffer.amax(1)
         reductions.append(torch.stack([*reduced, zeros], dim=1))
@@ -56,7 +56,7 @@ def summarize(vectors: Sequence[Tensor], bins: bool) -> Summaries:
         done += len(buffer)
         del buffer  # Before the next one is made.
 
-    rest, *reductions = on_host([_joined(tails, row=1), *reductions])
+    rest, *reductions = on_host([_as_buffer(tails, row=1), *reductions])
     result = _exactly(rest.view(-1), np.array([len(tail) for tail in tails]), bins)
     if not buffers:
         return result
@@ -82,7 +82,7 @@ def _buffers(bodies: Sequence[Tensor]) -> Iterator[list[Tensor]]:
         yield pieces
 
 
-def _joined(pieces: list[Tensor], row: int = _ROW) -> Tensor:
+def _as_buffer(pieces: list[Tensor], row: int = _ROW) -> Tensor:
     flat = torch.cat(pieces) if len(pieces) > 1 else pieces[0].contiguous()
     return flat.to(widened(flat.dtype)).view(len(flat) // row, row)
 
@@ -114,7 +114,7 @@ def _rows(reductions: Tensor, pieces: list[Tensor]) -> ndarray:
     doubtful = np.flatnonzero(~(trusted | constant))
     if len(doubtful):
         chosen = torch.from_numpy(doubtful).to(pieces[0].device)
-        values = _joined(pieces).index_select(0, chosen).cpu()
+        values = _as_buffer(pieces).index_select(0, chosen).cpu()
         parts = (_exactly(part.view(-1), np.full(len(part), _ROW)) for part in values.split(256))
         table[doubtful] = np.vstack([part.table for part in parts])
     return table
