@@ -8,6 +8,7 @@ import subprocess
 import sys
 import warnings
 from contextlib import suppress
+from importlib import import_module
 
 import pandas as pd
 import pytest
@@ -156,6 +157,9 @@ def test_an_unreadable_launch_folder_is_named(folder, workspace):
     def as_a_user():
         os.chdir(folder)  # The folders above it are the test's own.
         if os.geteuid() == 0:
+            # `show` imports these late, and another user may not read the checkout.
+            import_module("onmt_gradlog.cli.runs")
+            import_module("onmt_gradlog.report.terminal")
             os.seteuid(65534)
 
     (folder / SECOND).chmod(0)
