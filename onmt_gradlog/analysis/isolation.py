@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..capture.attention import unfused
+from ..util.autocast import without_autocast_cache
 from ..util.shadow import shadow
 from .adapter import Adapter
 
@@ -48,7 +49,7 @@ def autocast_state(device: torch.device) -> Callable[[], AbstractContextManager[
 @contextmanager
 def undisturbed(model: nn.Module) -> Iterator[None]:
     """Afterwards the random generators, the buffers and the decoder's state are as they were."""
-    with ExitStack() as undo:
+    with without_autocast_cache(), ExitStack() as undo:
         undo.callback(random_state(next(model.parameters()).device))
         for module in model.modules():
             # OpenNMT's convolutions move a running average on every pass, even in eval mode.

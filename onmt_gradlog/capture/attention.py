@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..util.autocast import without_autocast_cache
 from ..util.shadow import shadow
 from .layout import ModuleCall
 
@@ -28,7 +29,7 @@ def head_weights(call: ModuleCall) -> Tensor:
         return value[:count] if isinstance(value, Tensor) and value.dim() > 2 else value
 
     masks = {name: first(call.kwargs[name]) for name in _MASKS if name in call.kwargs}
-    with torch.no_grad(), ExitStack() as undo:
+    with torch.no_grad(), without_autocast_cache(), ExitStack() as undo:
         for part in module.modules():
             undo.enter_context(shadow(part, training=False))
         return module.forward(

@@ -24,6 +24,7 @@ from ..capture.sentences import StateCapture
 from ..errors import NonFiniteGradient
 from ..records.rows import Finding, StepRow
 from ..records.states import Origin, Sentence
+from ..util.autocast import without_autocast_cache
 from ..util.shadow import shadow
 from .events import Passes
 from .step import Step
@@ -96,7 +97,7 @@ class Accumulation:
         with seen.capture.attached() if seen.capture else nullcontext():
             outputs = self._plain_forward(*args, **kwargs)
         if seen.capture and (adapter := self._session.adapter):
-            with seen.capture.tape.guarded(), torch.no_grad():
+            with seen.capture.tape.guarded(), torch.no_grad(), without_autocast_cache():
                 batch, wanted = call.batch(), seen.capture.tape.sentences
                 seen.size = len(batch.src[:wanted])
                 seen.log_probs = adapter.predict(batch, outputs, wanted).log_probs[:wanted]

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.plant import on_trainer, real_half_precision
 from tests.support.project import MODELS, TRANSFORMER, VERSION, models
 from tests.support.workspace import EVERY_STEP, PROBES
 
@@ -21,6 +22,14 @@ def check(project, **keys):
 @pytest.mark.parametrize("model", models())
 def test_every_model(project, model):
     check(project, valid_steps=2, **MODELS[model])
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("model", ["lstm", "bigru-fused", "copy", "transformer"])
+def test_under_autocast(project, model):
+    """The plain install runs this too: its torch caches casts that were made under no_grad."""
+    keys = {"gradlog_heads": True, "accum_count": 2, "learning_rate": 0.1, **MODELS[model]}
+    check(project, prepare=on_trainer(real_half_precision), **keys)
 
 
 SETTINGS = {

@@ -85,6 +85,20 @@ def real_fp16(scale=2.0**16):
     return change
 
 
+def real_bf16(trainer):
+    """Autocast without a scaler, which every torch has on the CPU."""
+    torch.backends.mkldnn.enabled = False  # Its LSTM has no bf16 on some processors.
+    torch.cuda.amp.autocast = lambda enabled: torch.autocast("cpu", torch.bfloat16)
+
+
+def real_half_precision(trainer):
+    """fp16 with a scaler where this torch has one on the CPU, and else bf16."""
+    if hasattr(torch.amp, "GradScaler"):
+        real_fp16(8.0)(trainer)
+    else:
+        real_bf16(trainer)
+
+
 def on_far_device():
     """A `prepare` function. OpenNMT's model and batches move there, as they would to a GPU."""
 
