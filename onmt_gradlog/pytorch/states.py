@@ -18,8 +18,8 @@ from ..capture.taps import tapped_forward
 from ..options import Options
 from ..records.states import Sentence
 from ..util.globs import matches
+from ..util.intercept import intercept
 from ..util.messages import logger
-from ..util.shadow import shadow
 from .model import describe
 
 
@@ -52,20 +52,6 @@ class _Batch:
         return len(self.told.lengths) if self.told else min(sizes, default=0)
 
 
-class _StandIn:
-    """For an RNN's `forward`. A copy or a pickle of the model gets torch's own in its place."""
-
-    def __init__(self, module: nn.Module, call: Callable[..., Any]) -> None:
-        self._module = module
-        self._call = call
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(self._module, *args, **kwargs)
-
-    def __reduce__(self) -> Any:
-        return partial, (type(self._module).forward, self._module)
-
-
 class LoopStates:
     def __init__(self, parameters: Parameters, options: Options) -> None:
         self._parameters = parameters
@@ -88,8 +74,8 @@ class LoopStates:
         self._selection = Selection(layout, [k for k in layout.offered() if matches(k.name, globs)])
         self._selection.has_gradients = True  # They also show where a batch ends.
         for rnn in self._selection.recurrent:
-            stand_in = _StandIn(rnn.module, self._uncompiled_call)
-            self._stand_ins.enter_context(shadow(rnn.module, forward=stand_in))
+            call = partial(self._uncompiled_call, rnn.module)
+            self._stand_ins.enter_context(intercept(rnn.module, "forward", call))
 
     def disarm(self) -> None:
         self._stand_ins.close()
@@ -110,10 +96,10 @@ class LoopStates:
         found = [sentence for batch in batches for sentence in self._cut(batch, loss_scale)]
         return found[: self._options.gradlog_sentences]
 
-    def _call(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, module: nn.Module, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         is_transformed = torch._C._functorch.peek_interpreter_stack() is not None
         if not torch.is_grad_enabled() or is_transformed or torch.jit.is_tracing():
-            return type(module).forward(module, *args, **kwargs)
+            return plain(*args, **kwargs)
         # Checkpointing repeats a call inside the backward pass, and needs the same graph again.
         if torch._C._current_graph_task_id() != -1:
             return tapped_forward(module, Tape(0, gradients=False), *args, **kwargs)

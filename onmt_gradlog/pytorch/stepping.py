@@ -1,10 +1,8 @@
 """Stands in for `optimizer.step`, and for a loss scaler's, with a recorded step."""
 
 import copy
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from types import MethodType
 from typing import Any
 
 import torch
@@ -13,6 +11,7 @@ from torch.optim import Optimizer
 
 from ..errors import NonFiniteGradient
 from ..training.step import Step
+from ..util.intercept import intercept
 from ..util.shadow import shadow
 
 # Takes the loss scale if there is a scaler, and a closure's loss if there is a closure.
@@ -53,32 +52,27 @@ class Stepping:
         self._max_norm = max_norm
         self._policy = policy
         self._plain_step: Callable[..., Any] = optimizer.step
+        self._scaled: Step | None = None  # The open step, while the scaler makes it.
 
     @contextmanager
     def attached(self) -> Iterator[None]:
         with ExitStack() as undo:
-            undo.enter_context(self._stepping(self._step))
+            undo.enter_context(intercept(self._optimizer, "step", self._step))
+            # A scheduler that is made later wraps our step in turn. This takes its wrapper off.
+            undo.enter_context(shadow(self._optimizer, step=self._optimizer.step))
             if self._scaler is not None:
-                step = functools.partial(self._scaled_step, self._scaler.step)
-                undo.enter_context(shadow(self._scaler, step=step))
+                undo.enter_context(intercept(self._scaler, "step", self._scaled_step))
             yield
 
-    def _stepping(self, replacement: Callable[..., Any]) -> Any:
-        def step(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            return replacement(*args, **kwargs)
-
-        # A bound method that keeps the old one's marks, since schedulers look for both. But not
-        # the compiler's, by which it would go round us.
-        functools.update_wrapper(step, self._plain_step)
-        for mark in [mark for mark in vars(step) if mark.startswith("_torchdynamo")]:
-            del vars(step)[mark]
-        return shadow(self._optimizer, step=MethodType(step, self._optimizer))
-
-    def _step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+    def _step(
+        self, plain: Callable[..., Any], closure: Callable[[], Any] | None = None, **kwargs: Any
+    ) -> Any:
+        if self._scaled is not None:  # The scaler calls, and the step is open already.
+            return plain(**kwargs) if self._scaled.proceeds else None
         if closure is not None:
             return self._closure_step(closure, kwargs)
         with self._open() as step:
-            return self._plain_step(**kwargs) if step.proceeds else None
+            return plain(**kwargs) if step.proceeds else None
 
     def _scaled_step(self, plain: Callable[..., Any], optimizer: Any, *args: Any, **kw: Any) -> Any:
         """We stand in for the scaler, since on an overflow it never calls the optimizer."""
@@ -89,10 +83,7 @@ class Stepping:
         except RuntimeError as error:
             if "already been called" not in str(error):
                 raise
-        with (
-            self._open(self._scaler.get_scale()) as step,
-            self._stepping(self._plain_step if step.proceeds else lambda *args, **kwargs: None),
-        ):
+        with self._open(self._scaler.get_scale()) as step, shadow(self, _scaled=step):
             return plain(optimizer, *args, **kw)
 
     @torch.compiler.disable

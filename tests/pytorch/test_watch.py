@@ -89,6 +89,41 @@ def test_nothing_is_left_behind_even_after_an_error(model, options):
     assert len(open_run(options["gradlog_dir"]).steps()) == 1
 
 
+@needs_cpu_scaler
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_watchers_that_share_a_scaler_close_in_any_order(tmp_path, order):
+    scaler, edited = torch.amp.GradScaler("cpu", init_scale=2.0), []
+    attributes = set(vars(scaler))
+    models = [nn.Linear(4, 4), nn.Linear(4, 4)]
+    optimizers = [torch.optim.SGD(model.parameters(), 0.1) for model in models]
+    watchers = [
+        watch(
+            models[number],
+            optimizers[number],
+            scaler,
+            gradlog_dir=tmp_path / str(number),
+            gradlog_edits=[{"use": lambda grads, context, number=number: edited.append(number)}],
+        )
+        for number in (0, 1)
+    ]
+
+    def edits_of_one_step():
+        edited.clear()
+        for model, optimizer in zip(models, optimizers, strict=True):
+            scaler.scale(model(X).mean()).backward()
+            scaler.step(optimizer)
+        scaler.update()
+        return edited
+
+    assert edits_of_one_step() == [0, 1]
+    assert set(vars(copy.deepcopy(scaler))) == attributes
+    watchers[order[0]].close()
+    assert edits_of_one_step() == [order[1]]
+    watchers[order[1]].close()
+    assert edits_of_one_step() == []
+    assert set(vars(scaler)) == attributes
+
+
 def test_lbfgs_is_unchanged_and_edits_see_every_evaluation(model, options):
     twin, firsts, edited, evaluations = copy.deepcopy(model), [], [], []
     plain = torch.optim.LBFGS(twin.parameters(), max_iter=4)

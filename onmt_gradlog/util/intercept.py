@@ -1,0 +1,118 @@
+"""Wrappers around one object's method, which stay for many steps and can end in any order.
+
+`shadow` suits a block that ends before the one around it. Watchers are not nested like that: two
+can share a loss scaler and close in either order, and the user may copy the model meanwhile.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import MethodType, ModuleType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+_ABSENT = object()
+
+
+@dataclass
+class _Link:
+    """One wrapper in the chain of those around a method."""
+
+    wrapper: Callable[..., Any] | None  # None once it has ended: calls then pass through.
+    replaced: Any  # What the object's own `__dict__` held before, or _ABSENT.
+
+
+_links: WeakKeyDictionary[Callable[..., Any], _Link] = WeakKeyDictionary()
+
+
+@contextmanager
+def intercept(target: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Inside the block, `target.name(...)` calls `wrapper(plain_method, ...)`.
+
+    A copy or a pickle of `target` holds nothing of the wrapper.
+    """
+    plain = getattr(target, name)
+    link = _Link(wrapper, vars(target).get(name, _ABSENT))
+
+    def method(_: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if link.wrapper is None:
+            return plain(*args, **kwargs)
+        return link.wrapper(plain, *args, **kwargs)
+
+    _imitate(method, plain)
+    _links[method] = link
+    vars(target)[name] = MethodType(method, target)
+    _guard_copies(target)
+    try:
+        yield
+    finally:
+        link.wrapper = None
+        _remove_ended_links(target, name)
+
+
+def _imitate(method: Callable[..., Any], plain: Callable[..., Any]) -> None:
+    """Keep the plain method's signature and marks, since trainers and schedulers read them."""
+    functools.update_wrapper(method, plain)
+    if isinstance(plain, MethodType):  # Its function's signature still has the first argument.
+        vars(method)["__wrapped__"] = plain.__func__
+    for mark in list(vars(method)):
+        if mark.startswith("_torchdynamo"):  # By these, the compiler would go around us.
+            del vars(method)[mark]
+
+
+def _link_of(attribute: Any) -> _Link | None:
+    if isinstance(attribute, MethodType):
+        return _links.get(attribute.__func__)
+    return None
+
+
+def _remove_ended_links(target: Any, name: str) -> None:
+    """A link under one that is still in use stays, and is removed together with that one."""
+    attributes = vars(target)
+    while (link := _link_of(attributes.get(name))) and link.wrapper is None:
+        _restore(attributes, name, link.replaced)
+    if not any(map(_link_of, attributes.values())):
+        for copier in _COPIERS:
+            if isinstance(attributes.get(copier), _CleanCopier):
+                del attributes[copier]
+
+
+def _restore(attributes: dict[str, Any], name: str, value: Any) -> None:
+    if value is _ABSENT:
+        del attributes[name]
+    else:
+        attributes[name] = value
+
+
+# `copy` and `pickle` look for these on the object itself, before they look at its class.
+_COPIERS = ("__reduce_ex__", "__deepcopy__")
+
+
+class _CleanCopier:
+    """Calls the class's own copying method while our attributes are taken away."""
+
+    def __init__(self, target: Any, name: str) -> None:
+        self._target = target
+        self._name = name
+
+    def __call__(self, *args: Any) -> Any:
+        attributes = vars(self._target)
+        with_ours = dict(attributes)
+        try:
+            for name in with_ours:
+                if name in _COPIERS:
+                    del attributes[name]
+                while link := _link_of(attributes.get(name)):
+                    _restore(attributes, name, link.replaced)
+            return getattr(self._target, self._name)(*args)
+        finally:
+            attributes.update(with_ours)
+
+
+def _guard_copies(target: Any) -> None:
+    if isinstance(target, ModuleType):
+        return
+    for name in _COPIERS:
+        if hasattr(type(target), name):
+            vars(target).setdefault(name, _CleanCopier(target, name))
