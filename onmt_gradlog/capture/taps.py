@@ -60,15 +60,22 @@ class _LayerByLayer(TorchFunctionMode):
         if func not in _KERNELS:
             return func(*args, **(kwargs or {}))
         before: tuple[Any, ...]
-        after: tuple[Any, ...]
+        last: tuple[Any, ...]
         if self._packed is None:
             data, hx, weights, bias, layers, rate, training, both, batch_first = args
-            before, after = (), (bias, 1, 0.0, training, both, False)
+            before, last = (), (False,)
         else:
             data, sizes, hx, weights, bias, layers, rate, training, both = args
-            before, after, batch_first = (sizes,), (bias, 1, 0.0, training, both), False
+            before, last, batch_first = (sizes,), (), False
+        # One layer has nothing to drop, but cuDNN draws a random seed whenever the rate is over 0.
+        kernel_rate = rate if layers == 1 else 0.0
+        after = (bias, 1, kernel_rate, training, both, *last)
 
         def kernel(data: Tensor, start: Sequence[Tensor], weights: Sequence[Tensor]) -> Any:
+            if layers > 1 and not bias and not data.is_cpu:
+                # cuDNN keeps all the layers in one buffer. Given views of it, it would read the
+                # next layer's weights as this layer's biases.
+                weights = [weight.clone() for weight in weights]
             with warnings.catch_warnings():
                 # cuDNN notes that one layer's weights are not a whole buffer, and copies them.
                 warnings.filterwarnings("ignore", "RNN module weights are not part of")

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from onmt_gradlog import GradlogError, open_run, watch
@@ -238,6 +239,25 @@ def test_a_model_can_be_copied_and_saved_while_it_is_tapped(tmp_path):
     assert "forward" not in vars(model.rnn)
 
 
+@pytest.mark.parametrize("parametrized", [False, True])
+def test_a_copy_of_a_watched_model_is_one_of_the_plain_model(tmp_path, parametrized):
+    model, file = nn.LSTM(2, 3), io.BytesIO()
+    if parametrized:  # Torch then gives the class a copying method of its own.
+        nn.utils.parametrizations.orthogonal(model, "weight_hh_l0")
+        with torch.no_grad():  # Only weights without a graph can be copied.
+            model.flatten_parameters(), model._init_flat_weights()
+    attributes = set(vars(copy.deepcopy(model)))
+    with watch(model, torch.optim.SGD(model.parameters(), 0.1), gradlog_dir=tmp_path, **STATES):
+        copies = [copy.deepcopy(model)]
+        if not parametrized:
+            torch.save(model, file)
+            copies.append(torch.load(io.BytesIO(file.getvalue()), weights_only=False))
+            torch.jit.script(copy.deepcopy(model))
+        assert "forward" in vars(model)
+    for other in [*copies, model]:
+        assert set(vars(other)) == attributes
+
+
 @needs_cpu_scaler
 def test_an_overflow_passes_its_sample_on_and_dh_is_unscaled(tmp_path):
     model, scaler = Tagger(), torch.amp.GradScaler("cpu")
@@ -268,3 +288,37 @@ def test_another_device_records_what_the_cpu_does(tmp_path, has_float64):
     with far_device(has_float64):
         far = train(model.to(DEVICE), loss, gradlog_dir=tmp_path / "far", **options)
     slow.assert_same_record(far, near)
+
+
+class KernelCalls(TorchFunctionMode):
+    """Keeps the weights and the dropout rate of each call of torch's LSTM kernel."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is torch.lstm:
+            self.calls.append((args[2], args[5]))
+        return func(*args, **(kwargs or {}))
+
+
+def kernel_calls(rnn, folder):
+    optimizer = torch.optim.SGD(rnn.parameters(), 0.1)
+    with watch(rnn, optimizer, gradlog_dir=folder, **STATES), KernelCalls() as kernel:
+        rnn(torch.ones(3, 2, 2).to(rnn.weight_ih_l0.device))
+    return kernel.calls
+
+
+def test_without_biases_no_layer_gets_views_of_the_shared_buffer(tmp_path):
+    with far_device():
+        rnn = nn.LSTM(2, 2, num_layers=2, bias=False).to(DEVICE)
+        given = [weight for weights, _ in kernel_calls(rnn, tmp_path) for weight in weights]
+    addresses = {weight.held.data_ptr() for weight in rnn.parameters()}
+    assert len(given) == 4
+    assert addresses.isdisjoint(weight.held.data_ptr() for weight in given)
+
+
+@pytest.mark.filterwarnings("ignore:dropout option")
+def test_one_layer_keeps_its_dropout_rate_since_cudnn_draws_a_seed_for_it(tmp_path):
+    assert [rate for _, rate in kernel_calls(nn.LSTM(2, 2, dropout=0.3), tmp_path)] == [0.3]
