@@ -40,6 +40,21 @@ def summarize(
 
     `parts` says, for each source, into how many equal parts to cut it for `part_norms`, or 0.
     """
+    try:
+        return _summarize(sources, bins, mode, copies, parts)
+    except SystemError as error:
+        # Numba wraps whatever a signal handler raises, as on Ctrl-C, and at times more than once.
+        cause: BaseException | None = error
+        while isinstance(cause, SystemError):
+            cause = cause.__cause__ or cause.__context__
+        if isinstance(cause, KeyboardInterrupt | SystemExit):
+            raise cause from None
+        raise
+
+
+def _summarize(
+    sources: Sequence[Tensor], bins: bool, mode: int, copies: Sequence[Tensor], parts: Sequence[int]
+) -> Summaries:
     plan = _plan(tuple(map(Tensor.numel, sources)), tuple(parts))
     addresses = np.array(list(map(Tensor.data_ptr, [*sources, *(copies or sources)])))
     rows = np.empty((len(plan.jobs), len(NOTHING)))

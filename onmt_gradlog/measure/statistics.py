@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from ..util.messages import logger
+from ..util.messages import describe_error, logger
 from . import torch_kernel
 from .summaries import Norms, Summaries, of_zeros
 from .values import alike, dense, is_plain, on_host, stored_values
@@ -20,12 +21,20 @@ _DOT_PIECE = 1 << 20
 
 @functools.cache
 def cpu_kernel() -> ModuleType | None:
-    """Loaded by the first CPU tensor, so that a run on a GPU never imports Numba."""
-    try:
-        return import_module(".cpu_kernel", __package__)
-    except (ImportError, RuntimeError) as error:  # The second: it has nowhere to cache.
-        logger.debug("gradlog measures without Numba: %s", error)
+    """The fast kernel, if it works here. A run on a GPU never asks, and so never imports Numba."""
+    if find_spec("numba") is None:
         return None
+    try:
+        kernel = import_module(".cpu_kernel", __package__)
+        # Numba compiles, and writes its cache, at the first call. That is where it can fail.
+        kernel.summarize([torch.ones(1)], bins=True)
+    except Exception as error:
+        logger.warning(
+            "gradlog cannot use Numba (%s), so it measures with torch, which is slower",
+            describe_error(error),
+        )
+        return None
+    return kernel
 
 
 def _kernel_for(tensors: Sequence[Tensor]) -> ModuleType | None:

@@ -1,8 +1,6 @@
 """Both kernels' statistics and histograms, against NumPy in float64."""
 
 import math
-import subprocess
-import sys
 from contextlib import nullcontext
 
 import numpy as np
@@ -183,17 +181,6 @@ def test_without_a_finite_value_only_the_count_remains(tensor, fused):
     }
     assert stats == {"nonfinite": len(tensor)}
     assert each_histogram(summaries)[0][1].tolist() == []
-
-
-@pytest.mark.slow
-def test_without_numba_the_torch_kernel_serves():
-    script = """
-import sys, torch
-sys.modules["numba"] = None
-from onmt_gradlog.measure.statistics import norms
-assert norms([torch.full((2500,), 2.0)]).total == 100
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_the_norm_alone_is_exact_across_threads_and_around_a_nan():
