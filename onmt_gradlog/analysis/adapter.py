@@ -1,6 +1,7 @@
 """What a framework must give so that its models can be traced, scored and replayed."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -140,6 +141,9 @@ class Adapter(Protocol):
     neighbours_matter: bool
     source_padding_matters: bool  # The same, but not among sources of one length.
     reads_targets: bool  # A language model may have no use for them.
+
+    def plain_kernels(self) -> AbstractContextManager[None]:
+        """Inside, the model uses no compiled kernel that autograd cannot see through."""
 
     def splitter(self, transforms: Sequence[str] | None) -> Splitter:
         """With None, the transforms of the first training corpus."""

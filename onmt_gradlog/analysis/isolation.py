@@ -65,6 +65,7 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
 def evaluating(adapter: Adapter) -> Iterator[None]:
     """Eval mode in which a backward pass still works, and which leaves no trace."""
     with undisturbed(adapter.model), unfused(adapter.layout.attentions), ExitStack() as undo:
+        undo.enter_context(adapter.plain_kernels())
         for module in adapter.model.modules():
             changes: dict[str, Any] = {"training": False}
             if isinstance(module, nn.RNNBase):  # cuDNN differentiates only in training mode.

@@ -93,7 +93,8 @@ class Replay:
         model: Any = self.adapter.model
         with undisturbed(model), shadow(model.decoder, state=dict(one.decoder_state)):
             one.rewind()
-            yield one.batch()
+            with self.adapter.plain_kernels():
+                yield one.batch()
 
     def _suspects(self, one: Pass, shares: list[float] | None) -> list[Suspect]:
         sentences = self.adapter.vocabulary.sentences(one.batch())

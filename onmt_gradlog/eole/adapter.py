@@ -1,14 +1,17 @@
 """An Eole model, for the passes in `analysis`."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
 import torch
+from eole import constants
 from eole.config.run import PredictConfig
 from eole.constants import CorpusTask, ModelType
 from eole.inputters.text_utils import Numericalizer, clean_example, tensorify
+from eole.modules import rmsnorm, rope
 from eole.transforms import TransformPipe, get_transforms_cls, make_transforms
 
 from ..analysis.adapter import GROUPS, Batch, Example, SoftmaxPrediction, Vocabulary
@@ -18,6 +21,7 @@ from ..capture.parameters import Prefixes
 from ..capture.seq2seq import Conventions, describe
 from ..records.states import DECODER, ENCODER
 from ..store.launches import Source
+from ..util.shadow import shadow
 from ..util.text import flattened
 from . import RELEASE
 
@@ -82,6 +86,16 @@ class EoleAdapter:
         self.layout = describe(model, Conventions(embeddings))
         kind = ModelType.DECODER if self.is_language_model else ModelType.ENCODER_DECODER
         self._numericalize = Numericalizer(vocabs, kind, CorpusTask.VALID)
+
+    @contextmanager
+    def plain_kernels(self) -> Iterator[None]:
+        """Wherever CUDA is available, Eole calls these kernels, even for tensors on the CPU."""
+        with (
+            shadow(rmsnorm, _CPP_OPS_AVAILABLE=False),
+            shadow(rope, _CPP_OPS_AVAILABLE=False),
+            shadow(constants, use_ops=False),
+        ):
+            yield
 
     def splitter(self, transforms: Sequence[str] | None) -> "_Splitter":
         used = (self._transforms or []) if transforms is None else transforms

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,11 @@ from eole.config.run import PredictConfig
 from eole.models.model import get_model_class
 from eole.models.model_saver import get_metadata
 from eole.utils.loss import LossCompute
+from safetensors import safe_open
 
 from ..analysis.adapter import Loaded
 from ..errors import UsageError
-from ..util.messages import describe_error
+from ..util.messages import describe_error, listed
 from . import RELEASE
 from .adapter import EoleAdapter, source
 
@@ -42,7 +44,31 @@ def load(path: str, device: torch.device) -> Loaded:
         )
     except Exception as error:  # Each of its files has a library, and errors, of its own.
         raise UsageError(f"Eole {RELEASE} cannot open {path} ({describe_error(error)})") from error
+    _require_every_weight(model, path)
     model.float().to(device).requires_grad_()
     in_name = re.fullmatch(r"step_(\d+)", step_folder(path).name)
     step = metadata["optim"]["training_step"] - 1 if "optim" in metadata else in_name and in_name[1]
     return Loaded(adapter, int(step or 0), known)
+
+
+def _require_every_weight(model: torch.nn.Module, path: str) -> None:
+    """Eole's loader leaves a weight that it does not find as uninitialised memory."""
+    saved: set[str] = set()
+    for shard in Path(path).glob("model.*.safetensors"):
+        with safe_open(shard, "pt") as file:
+            saved.update(file.keys())
+    names_of_weight = defaultdict(list)  # A shared weight is saved under one of its names.
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        names_of_weight[id(weight)].append(name)
+    missing = [names[0] for names in names_of_weight.values() if saved.isdisjoint(names)]
+    if not missing:
+        return
+    if any("lora_" in name for name in saved):
+        cure = "It holds only LoRA's adapters: merge them into their base model first"
+    else:
+        cure = (
+            "Eole does not save the weights that freeze_encoder or freeze_decoder froze. Take "
+            "them from the model that training started from, and add them to this folder as "
+            "model.01.safetensors"
+        )
+    raise UsageError(f"{path} has no weights for {listed(missing, 3)}. {cure}")

@@ -1,8 +1,10 @@
 """An OpenNMT-py model, for the passes in `analysis`."""
 
 import copy
+import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
@@ -61,6 +63,11 @@ class OpenNMTAdapter:
             or getattr(loss, "lambda_coverage", 0)
             or (getattr(encoder, "use_bridge", False) and release.BRIDGE_MIXES_SENTENCES)
         )
+
+    def plain_kernels(self) -> AbstractContextManager[None]:
+        """In eval mode, RMSNorm calls a kernel of `awq_ext` if that is installed."""
+        rmsnorm = sys.modules.get("onmt.modules.rmsnorm")
+        return shadow(rmsnorm, AWQ_EXT=False) if rmsnorm else nullcontext()
 
     def splitter(self, transforms: Sequence[str] | None) -> "_Splitter":
         opt = self._opt
