@@ -5,9 +5,9 @@ import math
 import numpy as np
 import pandas as pd
 
+from ..records.metrics import lower_is_better
 from .comparison import Comparison, Member
 
-_LOWER_IS_BETTER = ("perplexity", "loss", "ter", "wer", "error")
 _COLUMNS = {
     "grad norm": ("grad", "norm"),
     "weight norm": ("weight", "norm"),
@@ -56,15 +56,22 @@ def facts(member: Member) -> dict[str, str]:
 def validation(member: Member) -> pd.DataFrame:
     """A row for each metric."""
     rows = {}
-    for metric, own in member.validation.groupby("metric", sort=False):
-        ordered = own.sort_values(
-            "value", ascending=str(metric).lower().endswith(_LOWER_IS_BETTER), kind="stable"
+    for metric, scores in member.validation.groupby("metric", sort=False):
+        lowest, highest = (
+            scores.sort_values("value", ascending=ascending, kind="stable").iloc[0]
+            for ascending in (True, False)
         )
+        shown = {"last": scores.iloc[-1]}
+        counts_down = lower_is_better(str(metric))
+        if counts_down is None:
+            shown |= {"lowest": lowest, "highest": highest}
+        else:
+            shown["best"] = lowest if counts_down else highest
         rows[metric] = {
             label: f"{_number(row['value'], 5)} (step {row['step']:,})"
-            for label, row in (("last", own.iloc[-1]), ("best", ordered.iloc[0]))
+            for label, row in shown.items()
         }
-    return pd.DataFrame(rows).T
+    return pd.DataFrame(rows).T.fillna("-")
 
 
 def last_sample(member: Member, level: str) -> tuple[int, pd.DataFrame]:

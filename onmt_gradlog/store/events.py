@@ -10,7 +10,7 @@ import socket
 import struct
 import time
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, get_type_hints
 
 import numpy as np
 from tensorboardX import summary
@@ -18,7 +18,7 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import masked_crc32c
 
-from ..records.rows import Finding
+from ..records.rows import Finding, StepRow
 from ..records.statistics import STATISTICS, Histograms, Measurement
 
 _CURVES = {statistic.name for statistic in STATISTICS if statistic.is_curve}
@@ -49,6 +49,14 @@ def of_step(step: int, summaries: Iterable[bytes]) -> bytes:
 def overview(values: Mapping[str, float]) -> bytes:
     rows = tuple(("", name) for name in values)
     return _scalars((_OVERVIEW,), rows, np.array([list(values.values())], float))
+
+
+def validation(metrics: Mapping[str, float]) -> bytes:
+    """A metric that is named like a curve of training, such as `loss`, gets a tag of its own."""
+    taken = {*get_type_hints(StepRow), "update_ratio"}
+    return overview(
+        {f"validation/{name}" if name in taken else name: value for name, value in metrics.items()}
+    )
 
 
 def curves(kind: str, measurement: Measurement) -> bytes:

@@ -96,7 +96,7 @@ class RunWriter:
 
     def write_validation(self, step: int, metrics: Mapping[str, float]) -> None:
         self._append_rows("validation", tables.encode((step, *item) for item in metrics.items()))
-        self._summaries[step].append(events.overview(metrics))
+        self._summaries[step].append(events.validation(metrics))
         self._flush_events()
 
     def write_fingerprint(self, step: int, fingerprint: Sequence[str]) -> None:
