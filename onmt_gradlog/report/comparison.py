@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 
 from ..errors import UsageError
-from ..store.reader import Run, open_run
+from ..store.reader import Run, Snapshot, open_run
 from ..util.messages import shortened
 
 # Where a run put its files says nothing of the experiment.
@@ -104,7 +104,7 @@ def _members(runs: Any) -> list[Member]:
     runs = list(runs) if isinstance(runs, list | tuple) else [runs]
     if not runs or not all(isinstance(run, Run | str | os.PathLike) for run in runs):
         raise UsageError("give a run, a list of runs, a dict of label → runs, or one sentence")
-    return [Member(run if isinstance(run, Run) else open_run(run)) for run in runs]
+    return [Member(Snapshot(run if isinstance(run, Run) else open_run(run))) for run in runs]
 
 
 def _label(members: Sequence[Member]) -> None:

@@ -86,7 +86,7 @@ def label_width(labels: Iterable[str], limit: int = 70) -> float:
 
 def whole_axis(title: str, values: Any) -> dict[str, Any]:
     """Over a short range, plotly would put ticks between the whole numbers."""
-    span = np.ptp(values) if len(values) else 0
+    span = np.ptp(np.asarray(values)) if len(values) else 0
     ticks = {"dtick": max(1, math.ceil(span / 5))} if span < 12 else {}
     return titled(title) | ticks | {"tickformat": ",d", "zeroline": False, "automargin": True}
 

@@ -1,6 +1,7 @@
 """The text of `onmt-gradlog show`."""
 
 import textwrap
+from functools import partial
 
 import pandas as pd
 
@@ -32,7 +33,7 @@ def _of_one(member: Member, levels: dict[str, str]) -> list[str]:
 
 
 def _of_several(runs: Comparison, levels: dict[str, str]) -> list[str]:
-    differences = runs.differences().apply(lambda column: [shortened(v, 40) for v in column])
+    differences = runs.differences().apply(lambda column: column.map(partial(shortened, limit=40)))
     blocks = [_table("Options that differ", differences) or "No recorded option differs."]
     blocks.append(_table("Results", overview.results(runs)))
     for title, level in levels.items():

@@ -180,6 +180,17 @@ class Run:
         return files[step]
 
 
+class Snapshot(Run):
+    """A run as it is now. While training goes on, all of its tables still end at the same step."""
+
+    def __init__(self, run: Run) -> None:
+        self.path = run.path
+        self._shown = run._launches()
+
+    def _launches(self) -> list[Launch]:
+        return self._shown
+
+
 def flow_table(run: Run, side: str) -> pd.DataFrame:
     """The gradient flow of every step."""
     _check_choice("side", side, tables.FLOW_TABLES)
