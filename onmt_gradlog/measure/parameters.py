@@ -50,10 +50,15 @@ class Outline:
     def norms(self, per_parameter: ndarray) -> ndarray:
         return np.hypot.reduceat(per_parameter[self._members], self._starts)
 
-    def ratios(self, top: ndarray, bottom: ndarray) -> ndarray:
-        """Norm over norm, left out where the lower one is 0."""
-        below = self.norms(bottom)
-        return self.norms(top) / np.where(below, below, np.nan)
+    def ratios(self, updates: ndarray, weights: ndarray, is_trained: ndarray) -> ndarray:
+        """Each row's update over its trained weights, from the norms of the parameters.
+
+        Frozen weights would hide the size of an update, as under LoRA. They count only in a row
+        that has no others, whose ratio is then 0. Weights that are all 0 give no ratio.
+        """
+        has_trained = self._sums(is_trained.astype(int)) > 0
+        below = np.where(has_trained, self.norms(weights * is_trained), self.norms(weights))
+        return self.norms(updates) / np.where(below, below, np.nan)
 
     def cosines(self, products: ndarray, left: ndarray, right: ndarray) -> ndarray:
         """From inner products and the norms of both sides."""

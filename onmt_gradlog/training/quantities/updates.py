@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 from torch import Tensor
 
 from ...diagnose.advice import Advice
@@ -56,7 +57,11 @@ class Updates(Quantity):
         measurement = chosen.measurement(sample, weights, summaries)
         if due.statistics:
             norms = summaries.norms
-            ratios = chosen.outline(weights).ratios(norms.values, self._weight_norms.values)
+            held = chosen.parameters.optimized
+            is_trained = np.array([name in held and held[name].requires_grad for name in weights])
+            ratios = chosen.outline(weights).ratios(
+                norms.values, self._weight_norms.values, is_trained
+            )
             measurement.stats["ratio"] = ratios
             if has_cosines:
                 cosines = self._gradient_copy.cosines(measurement, updates, norms)
