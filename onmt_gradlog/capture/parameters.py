@@ -13,6 +13,8 @@ from .cells import cell_type
 
 # For each group, the beginnings of its parameters' names.
 Prefixes = dict[str, tuple[str, ...]]
+# An RNN's `_flat_weights` still holds the old parameter after `weight_norm` has replaced it.
+_TORCHS_OWN_CONTAINERS = ("_modules", "_parameters", "_flat_weights")
 
 
 class Parameters:
@@ -108,16 +110,18 @@ class Parameters:
             for name, tensor in self.tensors.items()
         ]
 
-    def hidden(self) -> list[str]:
-        """Where a plain list or dict hides trainable parameters from torch and the optimizer."""
+    def hidden(self) -> dict[str, list[Tensor]]:
+        """Each plain list or dict that hides trainable parameters from torch and the optimizer."""
         known = set(map(id, [*self.tensors.values(), *self._lazy]))
-        return [
-            f"{prefix}.{attribute}".lstrip(".")
-            for prefix, module in self.model.named_modules()
-            for attribute, value in vars(module).items()
-            if attribute not in ("_modules", "_parameters")
-            if any(p.requires_grad and id(p) not in known for p in _contained(value, depth=3))
-        ]
+        found = {}
+        for prefix, module in self.model.named_modules():
+            for attribute, value in vars(module).items():
+                if attribute in _TORCHS_OWN_CONTAINERS:
+                    continue
+                contained = _contained(value, depth=3)
+                if unknown := [p for p in contained if p.requires_grad and id(p) not in known]:
+                    found[f"{prefix}.{attribute}".lstrip(".")] = unknown
+        return found
 
 
 def _contained(value: Any, depth: int) -> Iterator[Tensor]:

@@ -48,8 +48,8 @@ def vanishing(
     )
 
 
-def hidden_layers(step: int, parameters: Parameters) -> Iterator[Finding]:
-    for name in parameters.hidden():
+def hidden_layers(step: int, containers: Iterable[str]) -> Iterator[Finding]:
+    for name in containers:
         yield Finding(
             "not_optimized",
             step,

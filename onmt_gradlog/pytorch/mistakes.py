@@ -2,15 +2,24 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from ..capture.parameters import Parameters
-from ..diagnose.parameter_rules import not_optimized, unheld
+from ..diagnose.parameter_rules import hidden_layers, not_optimized, unheld
 from ..measure.statistics import summarize
 from ..records.rows import Finding, StepRow
 from ..util.messages import logger
 
 STILL_STEPS = 100
 CEILING_STEPS = 5
+RIVAL_STEPS = 20
+IDLE_LOSSES = 2000  # More micro-batches than anyone accumulates into one step.
 
 
 class Untrained:
@@ -19,17 +28,88 @@ class Untrained:
     def __init__(self, parameters: Parameters, first_step: int) -> None:
         self._parameters = parameters
         self._first_step = first_step
-        self._before = self._look(unheld(parameters))
+        self._before = {name: _look(tensors) for name, tensors in self._suspects().items()}
 
     def findings(self, held_elsewhere: Collection[int]) -> Iterator[Finding]:
-        tensors, before, self._before = self._parameters.tensors, self._before, {}
-        names = [n for n in unheld(self._parameters) if n in before]
-        now = self._look([name for name in names if id(tensors[name]) not in held_elsewhere])
-        return not_optimized(self._first_step, [name for name in now if now[name] == before[name]])
+        before, self._before = self._before, {}
+        still = [
+            name
+            for name, tensors in self._suspects().items()
+            if not any(id(tensor) in held_elsewhere for tensor in tensors)
+            if _look(tensors) == before.get(name)
+        ]
+        tensors = self._parameters.tensors
+        yield from hidden_layers(self._first_step, [name for name in still if name not in tensors])
+        yield from not_optimized(self._first_step, [name for name in still if name in tensors])
 
-    def _look(self, names: list[str]) -> dict[str, list[float]]:
-        table = summarize([self._parameters.tensors[name] for name in names]).table
-        return dict(zip(names, table.tolist(), strict=True))
+    def _suspects(self) -> dict[str, list[Tensor]]:
+        parameters = self._parameters
+        single = {name: [parameters.tensors[name]] for name in unheld(parameters)}
+        return parameters.hidden() | single
+
+
+def _look(tensors: list[Tensor]) -> list[list[float]]:
+    return summarize(tensors).table.tolist()
+
+
+class IdleOptimizer:
+    """Warns when the loop trains on without the optimizer that we watch, so nothing is recorded."""
+
+    def __init__(self, optimizer: Optimizer, parameters: Parameters) -> None:
+        self._optimizer = optimizer
+        self._parameters = parameters
+        self._has_stepped = self._has_warned = False
+        self._losses_since_step = 0
+        # Other optimizers of the same weights, with their steps since ours last stepped.
+        self._rivals: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
+        # Those that take turns with ours, and so have not replaced it.
+        self._companions: WeakSet[Optimizer] = WeakSet()
+
+    def attached(self) -> AbstractContextManager[Any]:
+        return register_optimizer_step_post_hook(torch.compiler.disable(self._any_step))
+
+    def on_step(self) -> None:
+        self._has_stepped, self._losses_since_step = True, 0
+        self._companions.update(self._rivals)
+        self._rivals.clear()
+
+    def on_loss(self) -> None:
+        self._losses_since_step += 1
+        if self._losses_since_step == IDLE_LOSSES:
+            self._warn_of_no_step(f"in the last {IDLE_LOSSES:,} calls of log_loss")
+
+    def at_close(self) -> None:
+        for rival in self._rivals:
+            self._warn_of(rival)
+        if not self._has_stepped:
+            self._warn_of_no_step("while it was watched")
+
+    def _any_step(self, optimizer: Optimizer, *args: Any) -> None:
+        if optimizer.param_groups is self._optimizer.param_groups or optimizer in self._companions:
+            return
+        ours = set(map(id, self._parameters.held()))
+        if any(id(p) in ours for group in optimizer.param_groups for p in group["params"]):
+            self._rivals[optimizer] = self._rivals.get(optimizer, 0) + 1
+            if self._rivals[optimizer] == RIVAL_STEPS:
+                self._warn_of(optimizer)
+
+    def _warn_of(self, rival: Optimizer) -> None:
+        self._warn(
+            f"another optimizer ({type(rival).__name__}) now trains these weights, and its steps "
+            "are not recorded. Call watch() again with the new optimizer, and give start_step to "
+            "continue this run"
+        )
+
+    def _warn_of_no_step(self, when: str) -> None:
+        self._warn(
+            f"the optimizer did not step {when}, so nothing was recorded. Call optimizer.step() "
+            "in the loop, and give watch() the optimizer that the loop really uses"
+        )
+
+    def _warn(self, message: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning("gradlog: %s", message)
 
 
 class OwnClipping:

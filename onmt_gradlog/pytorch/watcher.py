@@ -23,7 +23,7 @@ from ..training.recorder import Recorder
 from ..training.step import Step
 from ..util.messages import logger
 from ..util.ranks import Ranks
-from .mistakes import STILL_STEPS, OwnClipping, Untrained
+from .mistakes import STILL_STEPS, IdleOptimizer, OwnClipping, Untrained
 from .model import groups, unwrapped
 from .sharing import Sharing
 from .states import LoopStates, Told
@@ -113,6 +113,7 @@ class Watcher(ContextDecorator):
         self._close_predecessors()
         self._states = LoopStates(parameters, options) if options.log_hidden_states else None
         self._untrained, self._own_clipping = Untrained(parameters, first_step), OwnClipping()
+        self._idle = IdleOptimizer(optimizer, parameters) if self._is_active else None
         self._sharing = Sharing(options.gradlog_dir) if self._is_active else None
         if self._sharing and self._sharing.is_first_rank:
             self._recorder.open(continues=lambda root: True)
@@ -121,6 +122,8 @@ class Watcher(ContextDecorator):
                 self._step, optimizer, scaler, max_norm, options.gradlog_on_nonfinite
             )
             self._undo.enter_context(stepping.attached())
+            if self._idle:
+                self._undo.enter_context(self._idle.attached())
             _watchers.append(self)
             atexit.register(self.close)
             self._arm()
@@ -129,6 +132,8 @@ class Watcher(ContextDecorator):
         """Call before the step. With accumulation, its `loss` is the mean of these calls."""
         if self in _watchers:
             self._losses.append(_checked("log_loss", _scalar, loss))
+            if self._idle:
+                self._idle.on_loss()
 
     def log_batch(
         self,
@@ -156,6 +161,8 @@ class Watcher(ContextDecorator):
         if self in _watchers and os.getpid() == self._pid:
             if self._next_step > self._first_step:
                 self._judge_untrained()
+            if self._idle:
+                self._idle.at_close()
             _watchers.remove(self)
             atexit.unregister(self.close)
             self._undo.close()
@@ -185,6 +192,8 @@ class Watcher(ContextDecorator):
         passes = Passes(loss_scale is not None, not all(map(math.isfinite, losses)))
         if self._states and self._is_armed:
             passes.sentences = partial(self._states.sentences, row.loss_scale)
+        if self._idle:
+            self._idle.on_step()
         self._settle_ranks()
         self._next_step += 1
         try:

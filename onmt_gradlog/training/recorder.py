@@ -17,7 +17,7 @@ from typing import Any
 
 from ..capture.parameters import Parameters
 from ..diagnose.advice import Advice
-from ..diagnose.parameter_rules import ParameterRules, hidden_layers
+from ..diagnose.parameter_rules import ParameterRules
 from ..diagnose.step_rules import StepRules
 from ..edits.pipeline import Pipeline
 from ..edits.spec import parse_edits
@@ -114,7 +114,6 @@ class Recorder:
         self.edits.announce()
         for warning in options.idle_keys():
             logger.warning(warning)
-        self.record.report(hidden_layers(first_step, self.parameters))
 
     def step(self, row: StepRow, passes: Passes) -> Step:
         if self.parameters.refresh():

@@ -9,7 +9,7 @@ from ..analysis.adapter import Adapter
 from ..analysis.evaluation import choose_states
 from ..capture.parameters import Parameters
 from ..capture.sentences import Selection
-from ..diagnose.parameter_rules import not_optimized, unheld
+from ..diagnose.parameter_rules import hidden_layers, not_optimized, unheld
 from ..edits import state_file
 from ..errors import UsageError
 from ..options import OPEN_ENDED_STEPS, Options
@@ -114,6 +114,8 @@ class Session:
         recorder, more = self.recorder, [self._probes] if self._probes else []
         recorder.open(self.checkpointing.continues, self.host.tensorboard_dir, more)
         self.undo.callback(recorder.close)
+        first_step = recorder.schedule.first_step
+        recorder.record.report(hidden_layers(first_step, recorder.parameters.hidden()))
         recorder.record.report(
             not_optimized(recorder.schedule.first_step, unheld(recorder.parameters))
         )

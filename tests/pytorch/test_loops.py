@@ -3,6 +3,7 @@
 import copy
 import math
 import os
+import re
 import subprocess
 import sys
 
@@ -11,6 +12,8 @@ import torch
 from torch import distributed, nn
 
 from onmt_gradlog import GradlogError, NonFiniteGradient, open_run, watch
+from onmt_gradlog.cli.main import main
+from onmt_gradlog.store.reader import Run
 from tests.support import events, slow
 
 X = torch.randn(12, 4, generator=torch.Generator().manual_seed(0))
@@ -306,3 +309,112 @@ def test_a_converged_loss_spikes_when_it_is_worse_than_at_the_start(tmp_path, la
             watcher.log_loss(loss)
             optimizer.step()
     assert [finding.rule for finding in open_run(tmp_path).findings()] == rules
+
+
+def test_a_validation_loss_has_a_tag_of_its_own(model, options):
+    optimizer = sgd(model)
+    with watch(model, optimizer, **options) as watcher:
+        step(model, optimizer, watcher=watcher)
+        watcher.log_validation(loss=7.0, grad_norm=8.0, accuracy=0.5)
+    board = events.read(options["gradlog_dir"] / "tensorboard")
+    training_loss = open_run(options["gradlog_dir"]).steps()["loss"].item()
+    assert [e.value for e in board.Scalars("0_overview/loss")] == [pytest.approx(training_loss)]
+    for tag, value in {"validation/loss": 7, "validation/grad_norm": 8, "accuracy": 0.5}.items():
+        assert [event.value for event in board.Scalars(f"0_overview/{tag}")] == [value]
+
+
+def test_the_best_score_follows_the_metrics_direction(model, options, capsys):
+    optimizer, names = sgd(model), ["mse", "val_MAE", "BLEU", "f1", "jitter", "tokens_per_second"]
+    with watch(model, optimizer, **options) as watcher:
+        for value in (2, 1, 4, 3):
+            step(model, optimizer)
+            watcher.log_validation(**dict.fromkeys(names, value))
+    main(["show", str(options["gradlog_dir"])])
+    rows = {line.split()[0]: line for line in capsys.readouterr().out.splitlines() if line.strip()}
+    assert rows["last"].split() == ["last", "best", "lowest", "highest"]
+    found = [re.findall(r"(\d) \(step \d\)|-", rows[name]) for name in names]
+    assert found == [["3", "1", "", ""]] * 2 + [["3", "4", "", ""]] * 2 + [["3", "", "1", "4"]] * 2
+
+
+def test_update_ratios_leave_out_frozen_weights(options):
+    model = nn.Sequential(nn.Linear(4, 4))
+    model[0].weight.detach().mul_(1e4)
+    model[0].weight.requires_grad_(False)
+    optimizer, before = torch.optim.SGD(model.parameters(), 1e-9), model[0].bias.detach().clone()
+    with watch(model, optimizer, **options):
+        step(model, optimizer)
+        expected = ((model[0].bias - before).norm() / before.norm()).item()
+        for _ in range(4):
+            step(model, optimizer)
+    run = open_run(options["gradlog_dir"])
+    for level, name in (("group", "model"), ("layer", "0")):
+        assert run.scalars("update", name, "ratio", level)["value"][0] == pytest.approx(expected)
+    assert run.findings() == []
+
+
+def test_only_a_container_whose_contents_do_not_train_is_a_finding(options):
+    model = nn.utils.weight_norm(nn.LSTM(4, 4), "weight_hh_l0")
+    model.trained, model.forgotten = [nn.Linear(4, 4)], [nn.Linear(4, 4)]
+    optimizer, other = sgd(model), sgd(model.trained[0])
+    with watch(model, optimizer, **options):
+        for _ in range(2):
+            model.zero_grad()
+            model.forgotten[0](model.trained[0](model(X)[0])).square().mean().backward()
+            optimizer.step()
+            other.step()
+    findings = open_run(options["gradlog_dir"]).findings()
+    assert [(finding.rule, finding.name) for finding in findings] == [
+        ("not_optimized", "forgotten")
+    ]
+
+
+@pytest.mark.parametrize("later_steps", [1, 30])
+def test_a_swapped_optimizer_gets_one_warning(model, options, caplog, later_steps):
+    optimizer, successor = sgd(model), torch.optim.Adam(model.parameters())
+    with watch(model, optimizer, **options):
+        step(model, optimizer)
+        for _ in range(later_steps):
+            step(model, successor)
+        assert bool(caplog.messages) == (later_steps == 30)
+    (warning,) = caplog.messages
+    assert "another optimizer (Adam)" in warning
+    assert "Call watch() again" in warning
+
+
+def test_optimizers_that_take_turns_get_no_warning(model, options, caplog):
+    optimizer, other = sgd(model), sgd(model)
+    with watch(model, optimizer, **options):
+        for _ in range(30):
+            step(model, optimizer, other)
+    assert caplog.messages == []
+
+
+def test_a_loop_that_never_steps_gets_a_warning(model, options, caplog):
+    with watch(model, sgd(model), **options):
+        step(model)
+    (warning,) = caplog.messages
+    assert "Call optimizer.step()" in warning
+
+
+def test_show_gives_one_finished_step_while_training_goes_on(model, options, monkeypatch, capsys):
+    optimizer, read = sgd(model), Run.scalars
+
+    def step_and_read(*args, **kwargs):
+        step(model, optimizer)
+        return read(*args, **kwargs)
+
+    with watch(model, optimizer, **options):
+        step(model, optimizer)
+        monkeypatch.setattr(Run, "scalars", step_and_read)
+        main(["show", str(options["gradlog_dir"])])
+    assert re.search(
+        r"at step 1\b.*\n +grad norm +weight norm +update ratio", capsys.readouterr().out
+    )
+
+
+def test_show_compares_runs_whose_options_are_the_same(model, tmp_path, capsys):
+    for name in "ab":
+        with watch(model, optimizer := sgd(model), gradlog_dir=tmp_path / name, log_gradients=True):
+            step(model, optimizer)
+    main(["show", str(tmp_path / "a"), str(tmp_path / "b")])
+    assert "No recorded option differs" in capsys.readouterr().out
