@@ -1,14 +1,14 @@
 """From lines of text to tokenised examples, as the model's training data was tokenised."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from ..errors import UsageError
-from ..util.messages import logger
+from ..util.messages import logger, nearest
 from ..util.text import MAX_LINE, read_lines
 from .adapter import Adapter, Example
 
@@ -103,11 +103,14 @@ class Tokenizer:
         self._flag = flag
         try:
             self._splitter = adapter.splitter([] if tokenized else corpus.transforms)
-        except (OSError, ImportError, RuntimeError, ValueError) as error:
+        except UsageError:
+            raise
+        except Exception as error:  # Each transform has a library, and errors, of its own.
             cure = f". Or give text that is already in pieces, with {flag}" if flag else ""
             raise UsageError(
-                f"cannot set up the model's tokenisation: {error}. Its subword files must be "
-                f"where the training config named them, seen from this folder{cure}"
+                f"cannot set up the model's tokenisation: {error}. The checkpoint must have been "
+                "trained with these transforms, and its subword files must be where its config "
+                f"named them, seen from this folder{cure}"
             ) from error
         # A training corpus is split as training split it, whatever it holds.
         markers = self._splitter.markers if corpus.transforms is None else ()
@@ -161,11 +164,20 @@ class Tokenizer:
         return line.lstrip("\ufeff").strip()
 
 
-def steady_transforms(used: Sequence[str], also: Sequence[str] = ()) -> list[str]:
+def steady_transforms(
+    used: Sequence[str], available: Collection[str], also: Sequence[str] = ()
+) -> list[str]:
     """Of a corpus's transforms, those that tokenise it. The rest filter it or add noise."""
+    for name in used:
+        if name not in available:
+            raise UsageError(unknown_transform(name, available))
     if skipped := [name for name in used if name in _PER_CORPUS]:
         logger.warning("gradlog applies no %s transform: do that beforehand", "/".join(skipped))
     return [name for name in used if name in PIECE_MARKERS or name in also]
+
+
+def unknown_transform(name: str, available: Collection[str]) -> str:
+    return f"there is no transform {name}; the nearest is {nearest(name, available)}"
 
 
 def windows(items: Iterable[T], size: int) -> Iterator[list[T]]:

@@ -2,44 +2,19 @@
 
 import heapq
 import math
-import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tqdm import tqdm
 
-from ..errors import UsageError
 from ..util.messages import printable, shortened
 from ..util.ranks import Ranks
-from ..util.text import parse_yaml, read_config
-from .examples import Corpus, Pair, Text, Tokenizer, windows
+from .examples import Pair, Tokenizer, windows
 from .scoring import Score, Scorer
 
 WINDOW = 1024  # Lines that are sorted by length together. Ranks take whole windows in turn.
 TOP = 10
-
-
-def training_corpora(config: str) -> list[Corpus]:
-    """OpenNMT-py and Eole name their corpora alike."""
-    content = parse_yaml(read_config(config), config)
-    data = content.get("data") if isinstance(content, dict) else None
-    if not isinstance(data, dict) or not data.keys() - {"valid"}:
-        raise UsageError(f"{config} names no training corpus under data")
-    corpora = []
-    for name, corpus in ((name, corpus) for name, corpus in data.items() if name != "valid"):
-        if not isinstance(corpus, dict) or not corpus.get("path_src"):
-            raise UsageError(f"{config}: data.{name} has no path_src")
-        src, tgt = (
-            Text.of_file(os.path.expandvars(str(path))) if path else None
-            for path in (corpus["path_src"], corpus.get("path_tgt"))
-        )
-        assert src is not None
-        transforms = corpus.get("transforms")
-        transforms = (content.get("transforms") or []) if transforms is None else transforms
-        listed = transforms if isinstance(transforms, list) else [transforms]
-        corpora.append(Corpus(src, tgt, str(name), list(map(str, listed))))
-    return corpora
 
 
 def stream(

@@ -1,5 +1,7 @@
 """The commands that run a checkpoint."""
 
+import csv
+import io
 import os
 import signal
 import sys
@@ -8,17 +10,23 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
+from glob import escape, glob
+from typing import Any
 
 from torch import distributed
 
+from ..analysis.adapter import Loaded
 from ..analysis.examples import Corpus, Text
-from ..analysis.score_job import Digest, stream, training_corpora
+from ..analysis.score_job import Digest, stream
+from ..analysis.scoring import Score
 from ..analysis.tracing import Request, trace_to_folder
 from ..api import load, prepare_scoring
 from ..errors import UsageError
-from ..store import tables
+from ..nmt.corpora import training_corpora
+from ..util.messages import printable
+from ..util.overwriting import files_named_in, refuse_to_overwrite
 from ..util.ranks import Ranks
-from ..util.text import spreadsheet_safe
+from ..util.text import parse_yaml, read_config, spreadsheet_safe
 from .output import output_file
 
 
@@ -27,7 +35,7 @@ def trace(args: Namespace) -> None:
     request = Request(_files(args.src, args.tgt), *flags, from_command=True)
     lines = trace_to_folder(args.model, partial(load, device=args.device), request, args.output)
     each = f" for each of {len(args.model)} checkpoints" * (len(args.model) > 1)
-    print(f"Traced {lines:,} lines{each} into {args.output}")
+    print(printable(f"Traced {lines:,} lines{each} into {args.output}"))
 
 
 def score(args: Namespace) -> None:
@@ -37,11 +45,11 @@ def score(args: Namespace) -> None:
         args.explain_ref and not args.explain_src
     ):
         raise UsageError("influence needs both -explain_src and -explain_tgt")
-    corpora = training_corpora(args.config) if args.config else [_files(args.src, args.tgt)]
+    config = parse_yaml(read_config(args.config), args.config) if args.config else None
+    corpora = training_corpora(config, args.config) if args.config else [_files(args.src, args.tgt)]
     explained = [
         _files(args.explain_src, own) for own in (args.explain_tgt, args.explain_ref) if own
     ]
-    _keep_inputs(args, [*corpora, *explained])
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that the half table is removed.
 
     with _job() as ranks, ExitStack() as files:
@@ -49,8 +57,10 @@ def score(args: Namespace) -> None:
         if device == "cuda" and ranks.size > 1:
             device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
         with ranks.failing_together():
+            loaded = load(args.model, device)
+            refuse_to_overwrite("-output", args.output, _inputs(args, config, loaded))
             scorer, tokenizers = prepare_scoring(
-                load(args.model, device),
+                loaded,
                 corpora,
                 explained,
                 args.grad_norm,
@@ -60,11 +70,10 @@ def score(args: Namespace) -> None:
             table = files.enter_context(output_file(args.output)) if ranks.rank == 0 else None
         digest = Digest(with_influence=bool(explained))
         if table:
-            table.write(tables.encode([scorer.columns]))
+            table.write(_table_row(scorer.columns))
         for row, pair in stream(scorer, tokenizers, ranks, show_progress=table is not None):
             if table:
-                values = (getattr(row, column) for column in scorer.columns[1:])
-                table.write(tables.encode([(spreadsheet_safe(row.corpus), *values)]))
+                table.write(_table_row(_cells(row, scorer.columns)))
                 digest.add(row, pair)
         names = [corpus.name for corpus in corpora]
         noise = scorer.noise.results(ranks, names) if scorer.noise else {}
@@ -78,11 +87,24 @@ def _files(src: str, tgt: str | None) -> Corpus:
     return Corpus(Text.of_file(src), Text.of_file(tgt) if tgt else None, name=src)
 
 
-def _keep_inputs(args: Namespace, corpora: Sequence[Corpus]) -> None:
-    texts = [text.name for corpus in corpora for text in (corpus.src, corpus.tgt) if text]
-    for path in filter(None, [args.model, args.config, *texts]):
-        if os.path.realpath(path) == os.path.realpath(args.output):
-            raise UsageError(f"-output: {args.output} is one of the inputs; name a new file")
+def _inputs(args: Namespace, config: Any, loaded: Loaded) -> list[str]:
+    flags = {name: value for name, value in vars(args).items() if name != "output"}
+    shards = glob(escape(args.model.removesuffix(".pt")) + ".*safetensors")
+    return [args.model, *shards, *files_named_in([flags, config, loaded.source.config])]
+
+
+def _cells(score: Score, columns: Sequence[str]) -> list[str]:
+    """A pair that was not scored has empty cells, so that `nan` always means a NaN."""
+    cells = [spreadsheet_safe(printable(score.corpus).replace("\n", "\\n")), str(score.line)]
+    for column in columns[2:]:
+        cells.append("" if score.tokens is None else f"{getattr(score, column):.9g}")
+    return cells
+
+
+def _table_row(cells: Sequence[str]) -> bytes:
+    line = io.StringIO()
+    csv.writer(line, delimiter="\t", lineterminator="\n").writerow(cells)
+    return line.getvalue().encode()
 
 
 @contextmanager

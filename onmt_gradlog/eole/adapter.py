@@ -12,7 +12,7 @@ from eole.config.run import PredictConfig
 from eole.constants import CorpusTask, ModelType
 from eole.inputters.text_utils import Numericalizer, clean_example, tensorify
 from eole.modules import rmsnorm, rope
-from eole.transforms import TransformPipe, get_transforms_cls, make_transforms
+from eole.transforms import AVAILABLE_TRANSFORMS, TransformPipe, get_transforms_cls, make_transforms
 
 from ..analysis.adapter import GROUPS, Batch, Example, SoftmaxPrediction, Vocabulary
 from ..analysis.examples import PIECE_MARKERS, steady_transforms
@@ -59,9 +59,9 @@ class EoleAdapter:
     reads_targets = True  # A language model reads them after the source, as a prompt's answer.
 
     def __init__(
-        self, model: Any, criterion: Any, vocabs: Any, config: Any, transforms: Any
+        self, model: Any, criterion: Any, vocabs: Any, config: Any, transforms: Sequence[list[str]]
     ) -> None:
-        """`transforms` are those of the first training corpus."""
+        """`transforms` holds the names of each training corpus's transforms."""
         if not any(base.__name__ in _TEXT_MODELS for base in type(model).__mro__):
             raise TypeError(f"Eole's {type(model).__name__} is not a model of text alone")
         self.model = model
@@ -98,8 +98,11 @@ class EoleAdapter:
             yield
 
     def splitter(self, transforms: Sequence[str] | None) -> "_Splitter":
-        used = (self._transforms or []) if transforms is None else transforms
-        names = steady_transforms(used, also=["huggingface_tokenize"])
+        used = self._transforms[0] if transforms is None else transforms
+        names = steady_transforms(used, AVAILABLE_TRANSFORMS, also=["huggingface_tokenize"])
+        for name in names:  # Eole would run it with default settings, and give other pieces.
+            if not any(name in of_corpus for of_corpus in self._transforms):
+                raise ValueError(f"it has no settings for {name}")
         return _Splitter(self._config, self._vocabs, names, self.is_language_model)
 
     def batch(self, examples: Sequence[Example]) -> Batch:

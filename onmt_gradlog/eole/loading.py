@@ -4,7 +4,6 @@ import json
 import re
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
 import torch
 from eole.config.run import PredictConfig
@@ -15,6 +14,7 @@ from safetensors import safe_open
 
 from ..analysis.adapter import Loaded
 from ..errors import UsageError
+from ..nmt.config_checks import transforms_of
 from ..util.messages import describe_error, listed
 from . import RELEASE
 from .adapter import EoleAdapter, source
@@ -38,12 +38,19 @@ def load(path: str, device: torch.device) -> Loaded:
         vars(config.training).update(model_path=path, gpu_ranks=[], lm_prior_model=None)
         criterion = LossCompute.from_config(config, model, vocabs).criterion
         corpora = json.loads((Path(path) / "config.json").read_bytes()).get("data", {})
-        first: dict[str, Any] = next((own for name, own in corpora.items() if name != "valid"), {})
+        transforms = [
+            transforms_of(corpus, config.transforms)
+            for name, corpus in corpora.items()
+            if name != "valid"
+        ]
         adapter = EoleAdapter(
-            model, criterion, vocabs, config, first.get("transforms", config.transforms)
+            model, criterion, vocabs, config, transforms or [config.transforms or []]
         )
     except Exception as error:  # Each of its files has a library, and errors, of its own.
-        raise UsageError(f"Eole {RELEASE} cannot open {path} ({describe_error(error)})") from error
+        raise UsageError(
+            f"Eole {RELEASE} cannot open {path}, which is damaged or is another release's model "
+            f"({describe_error(error)})"
+        ) from error
     _require_every_weight(model, path)
     model.float().to(device).requires_grad_()
     in_name = re.fullmatch(r"step_(\d+)", step_folder(path).name)

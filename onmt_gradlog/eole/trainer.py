@@ -59,7 +59,7 @@ def _host(trainer: Any, config: Any, vocabs: Any) -> Host:
     corpora = {name: own for name, own in config.data.items() if name != "valid"}
     # A streamed corpus is dealt out by shards, and has no lines to point at.
     in_files = {name for name, own in corpora.items() if not str(own.path_src).startswith("hf://")}
-    transforms = next(iter(corpora.values())).transforms
+    transforms = [corpus.transforms or [] for corpus in corpora.values()]
     gaps = {
         "torch_compile hides the states of training batches; probes still give theirs": is_compiled,
         "quantised weights are not recorded, only the floating-point ones": training.quant_layers,

@@ -10,7 +10,7 @@ from functools import cached_property
 from importlib import import_module
 from typing import Any
 
-from onmt.transforms import TransformPipe, get_transforms_cls, make_transforms
+from onmt.transforms import AVAILABLE_TRANSFORMS, TransformPipe, get_transforms_cls, make_transforms
 from onmt.translate import GNMTGlobalScorer, Translator
 from torch import Tensor
 
@@ -74,9 +74,10 @@ class OpenNMTAdapter:
         if transforms is None:
             training = list(training_corpora(opt).values())
             transforms = training[0]["transforms"] if training else getattr(opt, "transforms", None)
-        return _Splitter(
-            opt, self._vocabs, steady_transforms(transforms or [], also=["inferfeats"])
-        )
+            # A fork's own transform may be absent here. It is passed over, like any other noise.
+            transforms = [name for name in transforms or [] if name in AVAILABLE_TRANSFORMS]
+        names = steady_transforms(transforms, AVAILABLE_TRANSFORMS, also=["inferfeats"])
+        return _Splitter(opt, self._vocabs, names)
 
     def batch(self, examples: Sequence[Example]) -> Batch:
         native = self._native(examples)

@@ -190,3 +190,18 @@ def test_bad_usage(project, config):
     assert list(project.folder.glob("scores*")) == []
     with pytest.raises(GradlogError, match="explain must be"):
         score(project.path(), ["a"], ["A"], explain="a")
+
+
+def test_a_nan_is_written_as_nan_and_pandas_reads_any_corpus_name(project):
+    project.stock(name="model")
+    saved = project.checkpoint()
+    table = next(weight for name, weight in saved["model"].items() if "emb_luts" in name)
+    table[saved["vocab"]["src"].index("a")] = float("nan")
+    torch.save(saved, project.path())
+    corpus = project.write_corpus("odd", [("a b", "A"), ("b c", "B"), ("", "C")])
+    config = project.config("odd", data={'"web': corpus, 'x"y\tz': corpus})
+    project.command("score", "-model", project.path(), "-config", config, "-output", "scores")
+    scores = pd.read_table(project / "scores", keep_default_na=False)
+    assert scores["corpus"].tolist() == ['"web'] * 3 + ['x"y\\tz'] * 3
+    first, second, third = scores["loss"][:3]
+    assert (first, float(second) > 0, third) == ("nan", True, "")

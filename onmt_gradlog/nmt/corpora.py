@@ -1,0 +1,31 @@
+"""The training corpora that a config names. OpenNMT-py and Eole name them alike."""
+
+import os
+from typing import Any
+
+from ..analysis.examples import Corpus, Text
+from ..errors import UsageError
+from .config_checks import data_problems, transforms_of
+
+
+def training_corpora(config: Any, config_path: str) -> list[Corpus]:
+    """`config` is the content of the file at `config_path`."""
+    data = config.get("data") if isinstance(config, dict) else None
+    if not isinstance(data, dict) or not data.keys() - {"valid"}:
+        raise UsageError(f"{config_path} names no training corpus under data")
+    if problems := [f"{config_path}: {problem}" for problem in data_problems(data)]:
+        raise UsageError(*problems)
+    corpora = []
+    for name, corpus in data.items():
+        if name == "valid":
+            continue
+        if not corpus.get("path_src"):
+            raise UsageError(f"{config_path}: data.{name} has no path_src")
+        src = _text(corpus["path_src"])
+        tgt = _text(corpus["path_tgt"]) if corpus.get("path_tgt") else None
+        corpora.append(Corpus(src, tgt, str(name), transforms_of(corpus, config.get("transforms"))))
+    return corpora
+
+
+def _text(path: str) -> Text:
+    return Text.of_file(os.path.expandvars(path))
