@@ -58,6 +58,11 @@ def path(value: Any) -> str:
     text = os.fspath(value) if isinstance(value, str | os.PathLike) else ""
     if not text.strip() or text.startswith(("[", "{")) or text in ("True", "False"):
         raise ValueError("must be one path")
+    try:
+        if b"\0" in os.fsencode(text):
+            raise ValueError("must be a path without a NUL character")
+    except UnicodeEncodeError:
+        raise ValueError("holds a character that no path can have") from None
     return os.path.expanduser(text)
 
 

@@ -1,13 +1,16 @@
 """The commands that read run folders."""
 
 from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
 
 from ..errors import UsageError
 from ..report.comparison import Comparison
 from ..store import export as formats
 from ..store import folder
-from ..store.reader import open_run
+from ..store.reader import Run, open_run
 from ..util.messages import listed
+from ..util.overwriting import files_named_in, refuse_to_overwrite
 from .output import output_file, output_folder
 
 
@@ -23,13 +26,16 @@ def report(args: Namespace) -> None:
     runs = list(map(open_run, args.runs))
     if len(runs) > 1 and not args.output:
         raise UsageError("-output: a report of several runs needs the name of its file")
+    output = args.output or runs[0].path / folder.REPORT
+    _refuse_to_overwrite_records(output, runs)
     page = render(runs, args.steps, args.lines)
-    with output_file(args.output or runs[0].path / folder.REPORT) as file:
+    with output_file(output) as file:
         file.write(page.encode(errors="backslashreplace"))
 
 
 def export(args: Namespace) -> None:
     run = open_run(args.runs[0])
+    _refuse_to_overwrite_records(args.output, [run])
     if args.format == "csv":
         with output_folder(args.output) as path:
             return formats.write_csv(run, path)
@@ -52,3 +58,11 @@ def export(args: Namespace) -> None:
             formats.write_npz(sentences, file)
         else:
             formats.write_neurox(sentences, file, args.side, args.signal)
+
+
+def _refuse_to_overwrite_records(output: str | Path, runs: Sequence[Run]) -> None:
+    """A run's own report may be written anew. The files that its config names count as inputs."""
+    for run in runs:
+        entries = [entry for entry in folder.own_entries(run.path) if entry.name != folder.REPORT]
+        records = [path for entry in entries for path in (entry, *entry.glob("*/"))]
+        refuse_to_overwrite("-output", output, [*records, *files_named_in(run.info)])

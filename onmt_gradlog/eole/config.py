@@ -1,14 +1,16 @@
 """One command line and one YAML file, parsed into Eole's config and our options."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+from eole.transforms import AVAILABLE_TRANSFORMS
 from pydantic import ValidationError
 
 from ..errors import UsageError
+from ..nmt.config_checks import data_problems, transform_problems
 from ..options import (
     TABLE,
     Options,
@@ -18,6 +20,8 @@ from ..options import (
     parse_options,
     unknown_option,
 )
+from ..util.messages import describe_error
+from ..util.overwriting import files_named_in, refuse_to_overwrite
 from ..util.shadow import shadow
 from ..util.text import parse_yaml, read_config
 
@@ -60,17 +64,34 @@ def parse(argv: Sequence[str], program: str) -> Parsed:
         options = parse_options(in_file | given)
     except UsageError as error:
         problems.append(str(error))
+    problems += _section_problems(content)
     if problems:
         raise UsageError(*problems)
+    if isinstance(log_file := content.get("log_file"), str):
+        inputs = [args.config, in_file, {k: v for k, v in content.items() if k != "log_file"}]
+        refuse_to_overwrite("log_file", log_file, files_named_in(inputs))
     try:
         with shadow(commands, yaml=SimpleNamespace(safe_load=lambda text: content)):
             return Parsed(train.Train.build_config(args), options, content, list(in_file))
-    except ValidationError as error:  # Its own message quotes values, and configs can hold secrets.
-        raise UsageError(
-            *(
-                f"Eole refuses {'.'.join(map(str, own['loc'])) or 'this config'}: {own['msg']}"
-                for own in error.errors()
-            )
-        ) from None
-    except (OSError, TypeError, ValueError) as error:
-        raise UsageError(f"Eole refuses this config: {error}") from error
+    except ValidationError as error:
+        raise refusal(error) from None
+    except Exception as error:  # Its checks take each value for what it should be.
+        raise UsageError(f"Eole refuses this config: {describe_error(error)}") from error
+
+
+def refusal(error: ValidationError) -> UsageError:
+    """Pydantic's own message quotes the values, and configs can hold secrets."""
+    problems = []
+    for problem in error.errors():
+        key = ".".join(map(str, problem["loc"])) or "this config"
+        problems.append(f"Eole refuses {key}: {problem['msg']}")
+    return UsageError(*problems)
+
+
+def _section_problems(content: dict[str, Any]) -> Iterator[str]:
+    if "model" in content and not (content["model"] and isinstance(content["model"], dict)):
+        yield "model must have keys indented under it, such as architecture: rnn"
+    if not isinstance(content.get("training", {}), dict):
+        yield "training must have keys indented under it, such as train_steps: 1000"
+    yield from data_problems(content.get("data"))
+    yield from transform_problems(content, AVAILABLE_TRANSFORMS)

@@ -1,6 +1,7 @@
 """Runs Eole's own `train`, with our trainer in each of its processes."""
 
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -9,8 +10,10 @@ from typing import Any
 
 from eole import train_single
 from eole.utils.logging import init_logger
+from pydantic import ValidationError
 
 from ..errors import GradlogError, MissingFramework, UsageError
+from ..nmt.config_checks import check_model_folder
 from ..options import NOTHING_ON, Options
 from ..training.host import TENSOR_PARALLEL
 from ..training.processes import adopting_trainer, as_one_rank, exiting_as_ranks_do
@@ -18,7 +21,7 @@ from ..util.messages import describe_error, listed, logger
 from ..util.shadow import shadow
 from ..util.text import check_encoding
 from . import RELEASE, TESTED
-from .config import parse
+from .config import parse, refusal
 from .trainer import adopt
 
 PROGRAM = "eole-train-gradlog"
@@ -31,6 +34,7 @@ def train() -> None:
         raise MissingFramework(f"Eole's own commands cannot be imported ({error})") from error
     config, options, _, keys_in_file = parse(sys.argv[1:], PROGRAM)
     _speak_through_eole(config)
+    check_model_folder("model_path", config.training.model_path)
     if RELEASE != TESTED:
         logger.warning(
             "onmt-gradlog is not tested with Eole %s, only with %s: compare a short seeded run "
@@ -95,11 +99,16 @@ def checked_inputs(config: Any) -> Iterator[None]:
         yield
     except GradlogError:
         raise
-    except (OSError, RuntimeError, ValueError) as error:
+    except ValidationError as error:  # Some are checked only while the model is built.
+        raise refusal(error) from None
+    except Exception as error:
         if "codec can't decode" in str(error):
             paths = [path for own in config.data.values() for path in (own.path_src, own.path_tgt)]
             check_encoding([config.src_vocab, config.tgt_vocab, *paths])
         if isinstance(error, FileNotFoundError) or "Please check path" in str(error):
             cure = " Run eole build_vocab first." if "vocab" in str(error) else ""
             raise UsageError(f"Eole refuses this config: {describe_error(error)}{cure}") from error
+        origin = traceback.extract_tb(error.__traceback__)[-1]
+        if origin.name == "_read_vocab_file":
+            raise UsageError(f"Eole refuses this vocabulary: {error}") from error
         raise

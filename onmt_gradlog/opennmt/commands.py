@@ -9,6 +9,7 @@ import torch
 
 from ..analysis.adapter import Loaded
 from ..errors import UsageError
+from ..util.overwriting import files_named_in, refuse_to_overwrite
 from ..util.shadow import shadow
 from . import in_force, loading
 from .launch import run_training
@@ -30,6 +31,9 @@ def translate(argv: Sequence[str]) -> None:
         opt, _ = stock._get_parser().parse_known_args()
         if not os.path.exists(opt.src):
             raise UsageError(f"-src: {opt.src} does not exist")
+        for option in ("output", "log_file"):
+            given = {key: value for key, value in vars(opt).items() if key != option}
+            refuse_to_overwrite(f"-{option}", getattr(opt, option), files_named_in(given))
         for path in opt.models:  # For its messages: stock's would advise unsafe loading.
             loading.read(path)
         stock.main()

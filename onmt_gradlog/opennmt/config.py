@@ -10,9 +10,12 @@ from typing import Any
 
 import yaml
 from onmt.bin import build_vocab, train
+from onmt.transforms import AVAILABLE_TRANSFORMS
 
 from ..errors import UsageError
+from ..nmt.config_checks import data_problems, transform_problems
 from ..options import TABLE, Options, add_flags, globs, parse_options
+from ..util.overwriting import files_named_in, refuse_to_overwrite
 from ..util.shadow import shadow
 from ..util.text import for_json, parse_yaml, read_config
 from .keys import KeyCheck
@@ -35,8 +38,19 @@ def parse(parser: Any, argv: Sequence[str]) -> Config:
     def refuse(message: str) -> None:  # In place of three screens of usage.
         raise UsageError(*keys.problems or [message])
 
-    with shadow(parser._config_file_parser, parse=reader.parse), shadow(parser, error=refuse):
+    def save_config(opt: Namespace, paths: Sequence[str], **kwargs: Any) -> None:
+        for path in paths:
+            refuse_to_overwrite("save_config", path, _inputs(opt, reader.content))
+        type(parser).write_config_file(parser, opt, paths, **kwargs)
+
+    with (
+        shadow(parser._config_file_parser, parse=reader.parse),
+        shadow(parser, error=refuse, write_config_file=save_config),
+    ):
         opt, _ = parser.parse_known_args(list(argv))
+    refuse_to_overwrite("log_file", getattr(opt, "log_file", ""), _inputs(opt, reader.content))
+    if not keys.problems:
+        keys.problems += _data_problems(opt.data)
     try:
         options = parse_options({key: vars(opt).pop(key) for key in TABLE})
     except UsageError as error:
@@ -44,6 +58,20 @@ def parse(parser: Any, argv: Sequence[str]) -> Config:
     if keys.problems:
         raise UsageError(*keys.problems)
     return Config(opt, options, [*dict.fromkeys(keys.warnings), *_trip_warnings(reader.content)])
+
+
+def _data_problems(data: Any) -> list[str]:
+    """OpenNMT also takes the section as YAML inside a string, which is how a flag gives it."""
+    try:
+        return list(data_problems(parse_yaml(data, "data") if isinstance(data, str) else data))
+    except UsageError as error:
+        return [str(error)]
+
+
+def _inputs(opt: Namespace, content: dict[Any, Any]) -> list[str]:
+    outputs = ("log_file", "save_config")
+    values = [v for given in (vars(opt), content) for key, v in given.items() if key not in outputs]
+    return list(files_named_in(values))
 
 
 class _FileReader:
@@ -61,6 +89,9 @@ class _FileReader:
             raise UsageError(f"{stream.name} must hold lines of the form `key: value`")
         self.content = content
         self._keys.check_nested(content)
+        if "data" in content:
+            self._keys.problems += _data_problems(content["data"])
+        self._keys.problems += transform_problems(content, AVAILABLE_TRANSFORMS)
         read = {key for key in content if self._keys.is_read(str(key).lstrip("-"))}
         items = {k: v for k, v in self._plain_parse(io.StringIO(text)).items() if k in read}
         for key in TABLE.keys() & items.keys():

@@ -1,5 +1,6 @@
 """Runs OpenNMT's own `train`, with our trainer in each of its processes."""
 
+import os
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ from onmt import train_single
 from onmt.utils.logging import init_logger
 
 from ..errors import UsageError, exit_on_error
+from ..nmt.config_checks import check_model_folder
 from ..options import NOTHING_ON, Options
 from ..training.processes import adopting_trainer, as_one_rank, exiting_as_ranks_do
 from ..util.messages import logger
@@ -51,6 +53,7 @@ def _preflight(parsed: config.Config) -> None:
         init_logger(opt.log_file)
     except OSError as error:
         raise UsageError(f"log_file: cannot write {opt.log_file}: {error.strerror}") from error
+    check_model_folder("save_model", os.path.dirname(opt.save_model))
     for warning in filter(None, [release.untested_warning(), *parsed.warnings]):
         logger.warning(warning)
     for crash in known_crashes(opt):

@@ -33,9 +33,10 @@ def read(path: str, load: Callable[[str], Any] = load_checkpoint) -> dict[str, A
         checkpoint = load(path)
         if not isinstance(checkpoint["opt"], Namespace) or "vocab" not in checkpoint:
             raise TypeError("it has no options or no vocabulary")
-    except OSError as error:
-        raise UsageError(f"cannot read the checkpoint {path}: {error.strerror or error}") from error
     except Exception as error:
+        # Torch also raises an OSError, without a file name, when it seeks in a file that was cut.
+        if isinstance(error, OSError) and error.filename:
+            raise UsageError(f"cannot read the checkpoint {path}: {error.strerror}") from error
         blocked = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
         if blocked and isinstance(error, pickle.UnpicklingError):
             raise UsageError(

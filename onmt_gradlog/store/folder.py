@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ..errors import RunError
+from ..util.overwriting import PARTIAL
 
 FORMAT_NAME = "onmt-gradlog"
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 REPORT = "report.html"
 TENSORBOARD = "tensorboard"
-PARTIAL = ".partial"
 
 LAUNCH = re.compile(r"launch-(\d+)-step-(\d+)")
 

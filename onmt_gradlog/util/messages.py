@@ -33,6 +33,15 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
+def _escape_control_codes(record: logging.LogRecord) -> bool:
+    """Any message may hold a user's text, such as a folder's name, which a terminal would obey."""
+    record.msg, record.args = printable(record.getMessage()), None
+    return True
+
+
+logger.addFilter(_escape_control_codes)
+
+
 def shortened(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
 

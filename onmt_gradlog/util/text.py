@@ -14,6 +14,15 @@ MAX_LINE = 100_000  # Characters.
 MAX_YAML = 1_000_000
 MAX_YAML_DEPTH = 40
 
+# The first bytes of each format in which corpora are handed around.
+_COMPRESSED = {
+    b"\x1f\x8b": "gzip",
+    b"BZh": "bzip2",
+    b"\xfd7zXZ": "xz",
+    b"(\xb5/\xfd": "zstd",
+    b"PK\x03\x04": "zip",
+}
+
 
 def read_lines(path: str | Path) -> Iterator[str]:
     """The lines of a UTF-8 file, without its byte-order mark and its line ends.
@@ -32,6 +41,9 @@ def read_lines(path: str | Path) -> Iterator[str]:
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
+        for mark, program in _COMPRESSED.items():
+            if number == 0 and error.object.startswith(mark):
+                raise UsageError(f"{path} is compressed with {program}; unpack it first") from None
         number += 1 + error.object.count(end.encode(), 0, error.start)
         raise UsageError(
             f"{path}, line {number}: byte 0x{error.object[error.start]:02x} is not UTF-8; "

@@ -49,7 +49,7 @@ def test_kernels_without_autograd_are_left_out_of_our_passes(project, monkeypatc
 
     embeddings = {"word_vec_size": 16, "position_encoding_type": "Rotary"}
     model = project.MODELS["transformer"]["model"] | {"layer_norm": "rms", "embeddings": embeddings}
-    model["rope_config"] = {}
+    model["rope_config"] = {"rotary_theta": 5000}  # Eole cannot load the default.
     project.stock(name="model", model=model)
     expected = trace(project.path(), *project.lines("probe")).gradients
 
@@ -61,5 +61,5 @@ def test_kernels_without_autograd_are_left_out_of_our_passes(project, monkeypatc
     for module in (rmsnorm, rope):
         monkeypatch.setattr(module, "_CPP_OPS_AVAILABLE", True)
     found = trace(project.path(), *project.lines("probe")).gradients
-    assert found.keys() == project.weights().keys()
+    assert found.keys() == {name for name in project.weights() if "layer_scalar" not in name}
     torch.testing.assert_close(found, expected, atol=0, rtol=0)

@@ -28,9 +28,13 @@ from tests.support.workspace import EVERY_STEP, PROBES, ROOT, SWITCHES
             "rl_algorithm: reinforce cannot be recorded",
         ),
         ({"src_vocab": "absent"}, "Run eole build_vocab first"),
+        ({"model": "rnn"}, "model must have keys indented under it"),
+        ({"model": {"architecture": "transformer", "hidden_size": 16, "heads": 3}}, "divisible"),
+        ({"src_vocab": "blank"}, "at line 2 in blank"),
     ],
 )
 def test_what_cannot_work_exits_2_with_the_cure(project, keys, message):
+    project.write("blank", "a\t3\n\t2\nb\t1\n")
     result = project.train(log_gradients=True, **keys, expect=2)
     assert result.lines(message)
     assert "hunter2" not in result.log

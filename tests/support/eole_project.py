@@ -26,6 +26,7 @@ def eole_train():
 
 
 class EoleProject(Trainings):
+    FRAMEWORK = "Eole"
     ours, theirs = main_for_eole, eole_train
     # Keys by which sources of more than 7 tokens are dropped.
     FILTER = {  # noqa: RUF012

@@ -57,6 +57,7 @@ def models(*names):
 
 
 class Project(Trainings):
+    FRAMEWORK = "OpenNMT-py"
     ours, theirs = train_command.main, onmt.bin.train.main
     FILTER = {"transforms": ["filtertoolong"], "src_seq_length": 7}  # noqa: RUF012
     MODELS = {**MODELS, "gru-fused": MODELS["bigru-fused"]}  # noqa: RUF012
