@@ -11,8 +11,8 @@ from torch import Tensor
 from onmt_gradlog.analysis.adapter import Adapter, Batch, Example
 from onmt_gradlog.analysis.examples import Corpus, Text, Tokenizer, windows
 from onmt_gradlog.analysis.score_job import stream
-from onmt_gradlog.analysis.tracing import Request, trace_in_memory
 from onmt_gradlog.api import load, prepare_scoring
+from onmt_gradlog.nmt.tracing import Request, trace_in_memory
 from onmt_gradlog.util.ranks import Ranks
 
 from . import process

@@ -12,8 +12,8 @@ from .analysis.adapter import Loaded
 from .analysis.examples import Corpus, Text, Tokenizer
 from .analysis.score_job import stream
 from .analysis.scoring import Score, Scorer
-from .analysis.tracing import Request, Trace, trace_in_memory
 from .errors import UsageError
+from .nmt.tracing import Request, Trace, trace_in_memory
 from .util.ranks import Ranks
 
 Lines = Iterable[str | Sequence[str]]

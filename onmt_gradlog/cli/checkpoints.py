@@ -19,10 +19,10 @@ from ..analysis.adapter import Loaded
 from ..analysis.examples import Corpus, Text
 from ..analysis.score_job import Digest, stream
 from ..analysis.scoring import Score
-from ..analysis.tracing import Request, trace_to_folder
 from ..api import load, prepare_scoring
 from ..errors import UsageError
 from ..nmt.corpora import training_corpora
+from ..nmt.tracing import Request, trace_to_folder
 from ..util.messages import printable
 from ..util.overwriting import files_named_in, refuse_to_overwrite
 from ..util.ranks import Ranks

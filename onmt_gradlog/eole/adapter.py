@@ -18,7 +18,7 @@ from ..analysis.adapter import GROUPS, Batch, Example, SoftmaxPrediction, Vocabu
 from ..analysis.examples import PIECE_MARKERS, steady_transforms
 from ..analysis.translation import in_default_batches
 from ..capture.parameters import Prefixes
-from ..capture.seq2seq import Conventions, describe
+from ..nmt.seq2seq import Conventions, describe
 from ..records.states import DECODER, ENCODER
 from ..store.launches import Source
 from ..util.shadow import shadow

@@ -14,9 +14,9 @@ from pydantic import ValidationError
 
 from ..errors import GradlogError, MissingFramework, UsageError
 from ..nmt.config_checks import check_model_folder
+from ..nmt.host import TENSOR_PARALLEL
+from ..nmt.processes import adopting_trainer, as_one_rank, exiting_as_ranks_do
 from ..options import NOTHING_ON, Options
-from ..training.host import TENSOR_PARALLEL
-from ..training.processes import adopting_trainer, as_one_rank, exiting_as_ranks_do
 from ..util.messages import describe_error, listed, logger
 from ..util.shadow import shadow
 from ..util.text import check_encoding

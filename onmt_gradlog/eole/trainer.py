@@ -12,11 +12,11 @@ from typing import Any
 from eole.config.training import OptimizerConfig
 from eole.trainer import Trainer
 
+from ..nmt.host import Host, true_line
+from ..nmt.session import Session
 from ..options import Options
 from ..records.states import Origin
 from ..store.launches import Source
-from ..training.host import Host, true_line
-from ..training.session import Session
 from ..util.ranks import Ranks
 from ..util.shadow import shadow
 from .adapter import EoleAdapter, batch_from_call, groups, source

@@ -17,7 +17,7 @@ from torch import Tensor
 from ..analysis.adapter import GROUPS, Batch, Example, Prediction, SoftmaxPrediction, Vocabulary
 from ..analysis.examples import PIECE_MARKERS, steady_transforms
 from ..analysis.translation import in_default_batches
-from ..capture.seq2seq import Conventions, describe
+from ..nmt.seq2seq import Conventions, describe
 from ..records.states import DECODER, ENCODER
 from ..util.shadow import shadow
 from . import release

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from ..errors import UsageError
-from ..training.host import TENSOR_PARALLEL
+from ..nmt.host import TENSOR_PARALLEL
 from . import release
 
 

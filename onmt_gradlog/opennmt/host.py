@@ -11,10 +11,10 @@ from typing import Any
 from torch import distributed
 
 from ..analysis.adapter import GROUPS
+from ..nmt.host import Host, true_line
+from ..nmt.session import Session
 from ..options import Options
 from ..records.states import Origin
-from ..training.host import Host, true_line
-from ..training.session import Session
 from ..util.messages import logger
 from ..util.ranks import Ranks
 from ..util.shadow import shadow

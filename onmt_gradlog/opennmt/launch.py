@@ -13,8 +13,8 @@ from onmt.utils.logging import init_logger
 
 from ..errors import UsageError, exit_on_error
 from ..nmt.config_checks import check_model_folder
+from ..nmt.processes import adopting_trainer, as_one_rank, exiting_as_ranks_do
 from ..options import NOTHING_ON, Options
-from ..training.processes import adopting_trainer, as_one_rank, exiting_as_ranks_do
 from ..util.messages import logger
 from ..util.shadow import shadow
 from . import config, release

@@ -7,8 +7,8 @@ from typing import Any
 from onmt.trainer import Trainer
 
 from ..errors import UsageError
+from ..nmt.session import Session
 from ..options import Options, parse_options
-from ..training.session import Session
 from . import release
 from .host import start_session
 

@@ -8,6 +8,11 @@ import pandas as pd
 from torch import Tensor
 from tqdm import tqdm
 
+from ..analysis.adapter import Example, Loaded
+from ..analysis.attribution import METHODS, attribute
+from ..analysis.evaluation import Evaluator, choose_states
+from ..analysis.examples import Corpus, Tokenizer, windows
+from ..analysis.isolation import evaluating
 from ..capture.parameters import Parameters
 from ..diagnose.checkpoint_rules import CheckpointRules
 from ..errors import UsageError
@@ -20,11 +25,6 @@ from ..records.states import DECODER, ENCODER, Sentence, StateKey
 from ..store import launches, sentences
 from ..store.writer import RunWriter
 from ..util.messages import logger
-from .adapter import Example, Loaded
-from .attribution import METHODS, attribute
-from .evaluation import Evaluator, choose_states
-from .examples import Corpus, Tokenizer, windows
-from .isolation import evaluating
 
 
 @dataclass(frozen=True, repr=False)

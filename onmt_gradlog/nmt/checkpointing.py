@@ -14,10 +14,10 @@ from ..edits import state_file
 from ..measure.statistics import norms
 from ..measure.values import on_host
 from ..store.resuming import Checkpoint
+from ..training.recorder import Recorder
 from ..util.messages import describe_error, logger
 from ..util.shadow import shadow
 from .host import Host, Saver
-from .recorder import Recorder
 
 _FINGERPRINT_VALUES = 256
 

@@ -9,10 +9,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..records.states import ATTENTION, DECODER, ENCODER, Axis, StateKey
-from .attention import head_weights
-from .cells import obstacle
-from .layout import (
+from ..capture.attention import head_weights
+from ..capture.cells import obstacle
+from ..capture.layout import (
     FinalState,
     Layout,
     ModuleCall,
@@ -23,7 +22,8 @@ from .layout import (
     first_output,
     unchanged,
 )
-from .tape import Arrange
+from ..capture.tape import Arrange
+from ..records.states import ATTENTION, DECODER, ENCODER, Axis, StateKey
 
 _ROWS: dict[str, Axis] = {ENCODER: "src", DECODER: "tgt"}
 

@@ -14,13 +14,13 @@ from ..edits import state_file
 from ..errors import UsageError
 from ..options import OPEN_ENDED_STEPS, Options
 from ..records.states import Sentence
+from ..training.announce import log_size
+from ..training.recorder import Recorder
 from ..util.messages import describe_error, logger
 from .accumulation import Accumulation
-from .announce import log_size
 from .checkpointing import Checkpointing
 from .host import Host
-from .quantities.probes import Probes
-from .recorder import Recorder
+from .probes import Probes
 
 
 class Session:

@@ -24,10 +24,10 @@ from ..capture.sentences import StateCapture
 from ..errors import NonFiniteGradient
 from ..records.rows import Finding, StepRow
 from ..records.states import Origin, Sentence
+from ..training.events import Passes
+from ..training.step import Step
 from ..util.autocast import without_autocast_cache
 from ..util.shadow import shadow
-from .events import Passes
-from .step import Step
 
 if TYPE_CHECKING:
     from .session import Session
