@@ -8,7 +8,7 @@ import torch
 from captum.attr import Saliency
 from torch import Tensor
 
-from onmt_gradlog.analysis.adapter import Adapter, Batch, Example
+from onmt_gradlog.analysis.adapter_protocol import Adapter, Batch, Example
 from onmt_gradlog.analysis.examples import Corpus, Text, Tokenizer, windows
 from onmt_gradlog.analysis.score_job import stream
 from onmt_gradlog.api import load, prepare_scoring

@@ -19,9 +19,9 @@ import numpy as np
 import pandas as pd
 
 from onmt_gradlog import open_run
-from onmt_gradlog.records.rows import StepRow
-from onmt_gradlog.records.states import Origin
-from onmt_gradlog.records.statistics import PARAMETER_KINDS, Histograms, Measurement
+from onmt_gradlog.datatypes.measurements import PARAMETER_KINDS, Histograms, Measurement
+from onmt_gradlog.datatypes.rows import StepRow
+from onmt_gradlog.datatypes.states import Origin
 from onmt_gradlog.store.reader import Run
 from onmt_gradlog.store.writer import RunWriter
 from onmt_gradlog.util.messages import format_bytes

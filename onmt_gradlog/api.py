@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-from .analysis.adapter import Loaded
+from .analysis.adapter_protocol import Loaded
 from .analysis.examples import Corpus, Text, Tokenizer
 from .analysis.score_job import stream
 from .analysis.scoring import Score, Scorer

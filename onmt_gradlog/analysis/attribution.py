@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..records.states import ATTRIBUTION, ATTRIBUTION_ERROR, Sentence, StateKey
-from .adapter import Adapter, Example, Prediction, forward
+from ..datatypes.states import ATTRIBUTION, ATTRIBUTION_ERROR, Sentence, StateKey
+from .adapter_protocol import Adapter, Example, Prediction, forward
 from .evaluation import batch_of, groups
 from .isolation import evaluating, states_only
 

@@ -8,11 +8,11 @@ from functools import cached_property
 import torch
 
 from ..capture.layout import Layout
-from ..capture.sentences import Selection, StateCapture
+from ..capture.state_capture import Selection, StateCapture
+from ..datatypes.states import Sentence, StateKey
 from ..errors import UsageError
-from ..records.states import Sentence, StateKey
 from ..util.globs import chosen, matches
-from .adapter import Adapter, Batch, Example, Prediction, forward
+from .adapter_protocol import Adapter, Batch, Example, Prediction, forward
 from .isolation import evaluating, states_only
 
 BATCH_TOKENS = 1024

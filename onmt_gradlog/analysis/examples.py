@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from ..errors import UsageError
 from ..util.messages import logger, nearest
 from ..util.text import MAX_LINE, read_lines
-from .adapter import Adapter, Example
+from .adapter_protocol import Adapter, Example
 
 MAX_TOKENS = 1024
 MAX_TOKEN_LENGTH = 1000

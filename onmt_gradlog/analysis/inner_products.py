@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..capture.attention import unfused
 from ..util.shadow import shadow
-from .adapter import Adapter
+from .adapter_protocol import Adapter
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..capture.attention import unfused
 from ..util.autocast import without_autocast_cache
 from ..util.shadow import shadow
-from .adapter import Adapter
+from .adapter_protocol import Adapter
 
 
 def random_state(device: torch.device) -> Callable[[], None]:

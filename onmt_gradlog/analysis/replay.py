@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from ..capture.layout import Layout, Signal
 from ..capture.parameters import Parameters
-from ..capture.sentences import Selection, StateCapture
+from ..capture.state_capture import Selection, StateCapture
+from ..datatypes.states import Origin
 from ..diagnose.evidence import Evidence, Suspect
-from ..records.states import Origin
 from ..util.messages import describe_error
 from ..util.shadow import shadow
-from .adapter import Adapter, Batch, forward
+from .adapter_protocol import Adapter, Batch, forward
 from .blame import Blame
 from .inner_products import inner_products, twice_differentiable
 from .isolation import states_only, undisturbed

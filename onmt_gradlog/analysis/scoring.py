@@ -13,7 +13,7 @@ from torch import Tensor
 from ..errors import UsageError
 from ..measure.statistics import dots, norms
 from ..util.ranks import Ranks
-from .adapter import Adapter, Example, forward
+from .adapter_protocol import Adapter, Example, forward
 from .evaluation import batch_of, groups
 from .examples import Corpus, Pair, Tokenizer, TooLong
 from .inner_products import inner_products, twice_differentiable

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from .adapter import Example
+from .adapter_protocol import Example
 from .examples import windows
 
 # The limit on a translation's length follows the longest line of its batch.

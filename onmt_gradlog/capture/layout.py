@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ..records.states import ENCODER, ENCODER_FINAL, Axis, StateKey
+from ..datatypes.states import ENCODER, ENCODER_FINAL, Axis, StateKey
 from .cells import CellType, cell_type
 from .tape import Arrange
 

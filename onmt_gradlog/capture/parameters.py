@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ..records.layers import layer_of
+from ..datatypes.layers import layer_of
 from ..util.globs import matches, unmatched
 from .cells import cell_type
 

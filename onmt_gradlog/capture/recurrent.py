@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..records.states import StateKey
+from ..datatypes.states import StateKey
 from .layout import Recurrent
 from .tape import LayerCall, Tape
 from .unroll import LayerPass

@@ -15,7 +15,7 @@ from typing import Any
 
 from torch import distributed
 
-from ..analysis.adapter import Loaded
+from ..analysis.adapter_protocol import Loaded
 from ..analysis.examples import Corpus, Text
 from ..analysis.score_job import Digest, stream
 from ..analysis.scoring import Score

@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from ..capture.parameters import Parameters
+from ..datatypes.measurements import Measurement
+from ..datatypes.rows import Finding, StepRow
+from ..datatypes.states import Sentence
 from ..measure.statistics import norms
-from ..records.rows import Finding, StepRow
-from ..records.states import Sentence
-from ..records.statistics import Measurement
 from ..util.messages import listed
 from .advice import Advice
 from .parameter_rules import vanished, vanishing

@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from ..records.rows import Share
-from ..records.states import Origin
+from ..datatypes.rows import Share
+from ..datatypes.states import Origin
 from ..util.messages import shortened
 
 NAMED_LINES = 5

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from torch import Tensor
 
 from ..capture.parameters import Parameters
-from ..records.rows import Finding
+from ..datatypes.rows import Finding
 from ..util.globs import matches
 from ..util.messages import listed
 from .advice import Advice

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from ..records.rows import Finding
-from ..records.states import ATTENTION, SATURATED_HIGH, SATURATED_LOW, Sentence
-from ..records.statistics import Measurement
+from ..datatypes.measurements import Measurement
+from ..datatypes.rows import Finding
+from ..datatypes.states import ATTENTION, SATURATED_HIGH, SATURATED_LOW, Sentence
 from ..util.messages import listed
 from .advice import Advice, sentence
 from .streaks import Streaks

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from statistics import median
 from typing import NamedTuple
 
-from ..records.rows import Finding, StepRow
+from ..datatypes.rows import Finding, StepRow
 from .advice import Advice, sentence
 from .evidence import Evidence
 from .streaks import Streaks

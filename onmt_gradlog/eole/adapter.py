@@ -14,12 +14,12 @@ from eole.inputters.text_utils import Numericalizer, clean_example, tensorify
 from eole.modules import rmsnorm, rope
 from eole.transforms import AVAILABLE_TRANSFORMS, TransformPipe, get_transforms_cls, make_transforms
 
-from ..analysis.adapter import GROUPS, Batch, Example, SoftmaxPrediction, Vocabulary
+from ..analysis.adapter_protocol import GROUPS, Batch, Example, SoftmaxPrediction, Vocabulary
 from ..analysis.examples import PIECE_MARKERS, steady_transforms
 from ..analysis.translation import in_default_batches
 from ..capture.parameters import Prefixes
+from ..datatypes.states import DECODER, ENCODER
 from ..nmt.seq2seq import Conventions, describe
-from ..records.states import DECODER, ENCODER
 from ..store.launches import Source
 from ..util.shadow import shadow
 from ..util.text import flattened

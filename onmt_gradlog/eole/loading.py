@@ -12,7 +12,7 @@ from eole.models.model_saver import get_metadata
 from eole.utils.loss import LossCompute
 from safetensors import safe_open
 
-from ..analysis.adapter import Loaded
+from ..analysis.adapter_protocol import Loaded
 from ..errors import UsageError
 from ..nmt.config_checks import transforms_of
 from ..util.messages import describe_error, listed

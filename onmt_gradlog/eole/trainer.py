@@ -12,10 +12,10 @@ from typing import Any
 from eole.config.training import OptimizerConfig
 from eole.trainer import Trainer
 
+from ..datatypes.states import Origin
 from ..nmt.host import Host, true_line
 from ..nmt.session import Session
 from ..options import Options
-from ..records.states import Origin
 from ..store.launches import Source
 from ..util.ranks import Ranks
 from ..util.shadow import shadow

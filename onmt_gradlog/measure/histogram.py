@@ -6,7 +6,7 @@ import numpy as np
 from numpy import ndarray
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ..records.statistics import Histograms
+from ..datatypes.measurements import Histograms
 from .summaries import CODES, COUNT, HIGH, LOW, MEAN, SHIFT, Summaries
 
 Places = ndarray | slice

@@ -20,11 +20,11 @@ from torch import Tensor
 from ..analysis.evaluation import give_log_probs
 from ..analysis.isolation import autocast_state, random_state
 from ..analysis.replay import Pass, Replay
-from ..capture.sentences import StateCapture
+from ..capture.state_capture import StateCapture
+from ..datatypes.rows import Finding, StepRow
+from ..datatypes.states import Origin, Sentence
 from ..errors import NonFiniteGradient
-from ..records.rows import Finding, StepRow
-from ..records.states import Origin, Sentence
-from ..training.events import Passes
+from ..training.quantity import Passes
 from ..training.step import Step
 from ..util.autocast import without_autocast_cache
 from ..util.shadow import shadow

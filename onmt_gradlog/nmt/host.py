@@ -12,9 +12,9 @@ from typing import Any, Protocol
 
 from torch import nn
 
-from ..analysis.adapter import Adapter, Batch
+from ..analysis.adapter_protocol import Adapter, Batch
 from ..capture.parameters import Prefixes
-from ..records.states import Origin
+from ..datatypes.states import Origin
 from ..store.launches import Source
 from ..util.ranks import Ranks
 

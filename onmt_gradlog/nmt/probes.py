@@ -3,15 +3,15 @@
 import time
 from collections.abc import Sequence
 
-from ..analysis.adapter import Adapter, Example
+from ..analysis.adapter_protocol import Adapter, Example
 from ..analysis.evaluation import Evaluator
 from ..analysis.examples import Corpus, InPieces, Text, Tokenizer, windows
+from ..datatypes.states import StateKey
 from ..errors import UsageError
-from ..measure.states import FlowPool, StatePool
+from ..measure.state_pools import FlowPool, StatePool
 from ..options import Options
-from ..records.states import StateKey
 from ..store.writer import RunWriter
-from ..training.events import Quantity, Sample
+from ..training.quantity import Quantity, Sample
 from ..util.messages import format_duration, logger
 
 _WINDOW = 32  # Sentences whose states are in memory together.

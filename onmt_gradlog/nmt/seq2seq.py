@@ -23,7 +23,7 @@ from ..capture.layout import (
     unchanged,
 )
 from ..capture.tape import Arrange
-from ..records.states import ATTENTION, DECODER, ENCODER, Axis, StateKey
+from ..datatypes.states import ATTENTION, DECODER, ENCODER, Axis, StateKey
 
 _ROWS: dict[str, Axis] = {ENCODER: "src", DECODER: "tgt"}
 

@@ -5,16 +5,16 @@ from contextlib import AbstractContextManager, ExitStack
 from functools import cached_property
 from typing import Any
 
-from ..analysis.adapter import Adapter
+from ..analysis.adapter_protocol import Adapter
 from ..analysis.evaluation import choose_states
 from ..capture.parameters import Parameters
-from ..capture.sentences import Selection
+from ..capture.state_capture import Selection
+from ..datatypes.states import Sentence
 from ..diagnose.parameter_rules import hidden_layers, not_optimized, unheld
 from ..edits import state_file
 from ..errors import UsageError
 from ..options import OPEN_ENDED_STEPS, Options
-from ..records.states import Sentence
-from ..training.announce import log_size
+from ..training.forecast import log_size
 from ..training.recorder import Recorder
 from ..util.messages import describe_error, logger
 from .accumulation import Accumulation

@@ -8,21 +8,21 @@ import pandas as pd
 from torch import Tensor
 from tqdm import tqdm
 
-from ..analysis.adapter import Example, Loaded
+from ..analysis.adapter_protocol import Example, Loaded
 from ..analysis.attribution import METHODS, attribute
 from ..analysis.evaluation import Evaluator, choose_states
 from ..analysis.examples import Corpus, Tokenizer, windows
 from ..analysis.isolation import evaluating
 from ..capture.parameters import Parameters
+from ..datatypes.rows import FLOW_ROWS, StepRow
+from ..datatypes.states import DECODER, ENCODER, Sentence, StateKey
 from ..diagnose.checkpoint_rules import CheckpointRules
 from ..errors import UsageError
-from ..measure.parameters import Outline
-from ..measure.states import FlowPool, StatePool
+from ..measure.parameter_rows import Outline
+from ..measure.state_pools import FlowPool, StatePool
 from ..measure.statistics import summarize
 from ..options import globs
-from ..records.rows import FLOW_ROWS, StepRow
-from ..records.states import DECODER, ENCODER, Sentence, StateKey
-from ..store import launches, sentences
+from ..store import launches, sentence_files
 from ..store.writer import RunWriter
 from ..util.messages import logger
 
@@ -122,7 +122,7 @@ class Tracer:
     def windows(self) -> Iterator[list[Sentence]]:
         for gap in self._adapter.layout.gaps:
             logger.warning(gap)
-        for examples in windows(self._tokenizer.examples(), sentences.PER_FILE):
+        for examples in windows(self._tokenizer.examples(), sentence_files.PER_FILE):
             if self._request.decode:
                 examples = self._translated(examples)
             if self._request.flow:

@@ -14,11 +14,18 @@ from onmt.transforms import AVAILABLE_TRANSFORMS, TransformPipe, get_transforms_
 from onmt.translate import GNMTGlobalScorer, Translator
 from torch import Tensor
 
-from ..analysis.adapter import GROUPS, Batch, Example, Prediction, SoftmaxPrediction, Vocabulary
+from ..analysis.adapter_protocol import (
+    GROUPS,
+    Batch,
+    Example,
+    Prediction,
+    SoftmaxPrediction,
+    Vocabulary,
+)
 from ..analysis.examples import PIECE_MARKERS, steady_transforms
 from ..analysis.translation import in_default_batches
+from ..datatypes.states import DECODER, ENCODER
 from ..nmt.seq2seq import Conventions, describe
-from ..records.states import DECODER, ENCODER
 from ..util.shadow import shadow
 from . import release
 

@@ -7,7 +7,7 @@ from importlib import import_module
 
 import torch
 
-from ..analysis.adapter import Loaded
+from ..analysis.adapter_protocol import Loaded
 from ..errors import UsageError
 from ..util.overwriting import files_named_in, refuse_to_overwrite
 from ..util.shadow import shadow

@@ -10,7 +10,7 @@ from ..errors import UsageError
 from ..nmt.session import Session
 from ..options import Options, parse_options
 from . import release
-from .host import start_session
+from .trainer_host import start_session
 
 
 class GradlogTrainer(Trainer):

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from ..capture.parameters import Parameters
+from ..datatypes.rows import Finding, StepRow
 from ..diagnose.parameter_rules import hidden_layers, not_optimized, unheld
 from ..measure.statistics import summarize
-from ..records.rows import Finding, StepRow
 from ..util.messages import logger
 
 STILL_STEPS = 100

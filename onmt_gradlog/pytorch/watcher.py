@@ -14,19 +14,19 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..capture.parameters import Parameters
+from ..datatypes.rows import StepRow
 from ..errors import UsageError
 from ..options import NOTHING_ON, Options, number, parse_options, whole
-from ..records.rows import StepRow
 from ..store.launches import Source
-from ..training.events import Passes
+from ..training.quantity import Passes
 from ..training.recorder import Recorder
 from ..training.step import Step
 from ..util.messages import logger
 from ..util.ranks import Ranks
 from .mistakes import STILL_STEPS, IdleOptimizer, OwnClipping, Untrained
 from .model import groups, unwrapped
+from .rnn_calls import LoopStates, Told
 from .sharing import Sharing
-from .states import LoopStates, Told
 from .stepping import Stepping
 
 _NEED_A_TRANSLATION_MODEL = ("gradlog_probe_src", "gradlog_probe_tgt", "gradlog_heads")

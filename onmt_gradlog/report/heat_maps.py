@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..records.states import SATURATED_HIGH, SATURATED_LOW, Sentence
+from ..datatypes.states import SATURATED_HIGH, SATURATED_LOW, Sentence
 from . import style
 from .comparison import Member
 from .style import Figure

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pandas as pd
 
-from ..records.metrics import lower_is_better
+from ..datatypes.metrics import lower_is_better
 from .comparison import Comparison, Member
 
 _COLUMNS = {

@@ -9,8 +9,8 @@ from typing import Any
 
 from plotly.offline import get_plotlyjs
 
+from ..datatypes.rows import Finding
 from ..errors import UsageError
-from ..records.rows import Finding
 from ..util.messages import printable
 from . import overview, sections
 from .comparison import Comparison

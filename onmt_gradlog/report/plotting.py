@@ -7,8 +7,8 @@ from typing import Any
 
 from plotly import graph_objects
 
+from ..datatypes.states import Sentence
 from ..errors import NotRecorded, UsageError
-from ..records.states import Sentence
 from ..util.messages import nearest
 from . import charts, curves
 from .comparison import Comparison

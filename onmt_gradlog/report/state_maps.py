@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..records.states import ATTRIBUTION, Axis, Sentence, StateKey
+from ..datatypes.states import ATTRIBUTION, Axis, Sentence, StateKey
 from . import style
 from .style import Figure
 

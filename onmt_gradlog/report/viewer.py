@@ -4,9 +4,9 @@ import base64
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from ..datatypes.measurements import STATE_KINDS
+from ..datatypes.states import Sentence
 from ..errors import RunError, UsageError
-from ..records.states import Sentence
-from ..records.statistics import STATE_KINDS
 from ..store.folder import warn_damaged
 from ..util.messages import listed
 from . import state_maps, style

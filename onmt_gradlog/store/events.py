@@ -18,8 +18,8 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import masked_crc32c
 
-from ..records.rows import Finding, StepRow
-from ..records.statistics import STATISTICS, Histograms, Measurement
+from ..datatypes.measurements import STATISTICS, Histograms, Measurement
+from ..datatypes.rows import Finding, StepRow
 
 _CURVES = {statistic.name for statistic in STATISTICS if statistic.is_curve}
 # Field numbers: Event.summary, Summary.value, Value.histo, and HistogramProto's two arrays.

@@ -13,8 +13,8 @@ import numpy as np
 import pandas as pd
 import yaml
 
+from ..datatypes.states import Sentence, StateKey
 from ..errors import UsageError
-from ..records.states import Sentence, StateKey
 from ..util.messages import listed
 from ..util.text import spreadsheet_safe
 from .folder import whole_or_absent

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
-from ..records.rows import Finding, Share
+from ..datatypes.rows import Finding, Share
 from .folder import content_of, warn_damaged
 from .launches import Launch
 

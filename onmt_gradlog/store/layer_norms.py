@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..records.layers import layer_of
+from ..datatypes.layers import layer_of
 from ..util.globs import matches
 
 

@@ -7,8 +7,8 @@ import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..datatypes.states import Origin
 from ..errors import RunError
-from ..records.states import Origin
 
 
 def encode(origins: Sequence[Origin]) -> str:

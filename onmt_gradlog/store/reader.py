@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from ..datatypes.measurements import DEFAULT_LEVELS, KINDS, LEVELS, PARAMETER_KINDS, STATE_KINDS
+from ..datatypes.rows import Finding
+from ..datatypes.states import Origin, Sentence
 from ..errors import NotRecorded, UsageError
 from ..options import globs
-from ..records.rows import Finding
-from ..records.states import Origin, Sentence
-from ..records.statistics import DEFAULT_LEVELS, KINDS, LEVELS, PARAMETER_KINDS, STATE_KINDS
 from ..util.globs import matches
 from ..util.messages import listed
-from . import findings, folder, launches, layer_norms, origins, sentences, tables, tensor_files
+from . import findings, folder, launches, layer_norms, origins, sentence_files, tables, tensor_files
 from .launches import Launch
 
 if TYPE_CHECKING:
@@ -135,11 +135,11 @@ class Run:
         """A lazy sequence: the sampled or traced sentences, or with "probe" the probes."""
         _check_choice("source", source, STATE_KINDS)
         parts = [
-            sentences.Part(int(match[1]), int(match[2]), path)
+            sentence_files.Part(int(match[1]), int(match[2]), path)
             for label, path in self._files_at("sentences", step).items()
             if (match := re.fullmatch(rf"{source}\.(\d+)-(\d+)", label))
         ]
-        return sentences.Sentences(parts)
+        return sentence_files.Sentences(parts)
 
     def batch(self, step: int) -> pd.DataFrame:
         """Columns corpus and line, for every sentence of a step on the writing rank."""

@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any, get_type_hints
 
 import numpy as np
 
+from ..datatypes.measurements import COLUMNS, Measurement
+from ..datatypes.rows import EncoderFlowRow, FlowRow, StepRow
 from ..errors import RunError
-from ..records.rows import EncoderFlowRow, FlowRow, StepRow
-from ..records.statistics import COLUMNS, Measurement
 from .folder import content_of, warn_damaged
 
 if TYPE_CHECKING:

@@ -16,12 +16,12 @@ from typing import Any
 
 from torch import Tensor
 
+from ..datatypes.measurements import Measurement
+from ..datatypes.rows import Finding, StepRow
+from ..datatypes.states import Origin, Sentence
 from ..errors import RunError, UsageError
-from ..records.rows import Finding, StepRow
-from ..records.states import Origin, Sentence
-from ..records.statistics import Measurement
 from ..util.messages import format_bytes, logger
-from . import events, findings, folder, launches, origins, sentences, tables, tensor_files
+from . import events, findings, folder, launches, origins, sentence_files, tables, tensor_files
 from .claim import Claim
 from .tensor_files import Vectors
 
@@ -127,10 +127,10 @@ class RunWriter:
         """`start` is the number of sentences that this step and source already have."""
         if not self.has_room(sum(state.nbytes for one in some for state in one.states.values())):
             return
-        for offset in range(0, len(some), sentences.PER_FILE):
-            part, first = some[offset : offset + sentences.PER_FILE], start + offset
+        for offset in range(0, len(some), sentence_files.PER_FILE):
+            part, first = some[offset : offset + sentence_files.PER_FILE], start + offset
             name = f"sentences/{step}.{source}.{first}-{first + len(part)}"
-            self._save(name, *sentences.encode(part, first))
+            self._save(name, *sentence_files.encode(part, first))
 
     def write_flow(self, step: int, by_side: Mapping[str, Iterable[Iterable[Any]]]) -> None:
         for side, rows in by_side.items():

@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from ..datatypes.rows import Finding, StepRow
 from ..diagnose.advice import Advice
 from ..diagnose.evidence import Evidence
-from ..records.rows import Finding, StepRow
 from ..util.messages import listed
 
 SMALLEST_SCALE = 1e-4  # Where fairseq gives up too.

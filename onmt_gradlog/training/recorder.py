@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ..capture.parameters import Parameters
+from ..datatypes.rows import StepRow
 from ..diagnose.advice import Advice
 from ..diagnose.parameter_rules import ParameterRules
 from ..diagnose.step_rules import StepRules
@@ -23,22 +24,21 @@ from ..edits.pipeline import Pipeline
 from ..edits.spec import parse_edits
 from ..errors import RunError, UsageError
 from ..options import Options
-from ..records.rows import StepRow
 from ..store import launches
 from ..store.writer import RunWriter
 from ..util.messages import logger
 from ..util.ranks import Ranks
-from .announce import log_destination
-from .events import Passes, Quantity
+from .failure_boundary import Record
+from .forecast import log_destination
 from .guard import Guard
 from .quantities.cosines import GradientCopy
 from .quantities.gradients import Gradients
-from .quantities.origins import Origins
-from .quantities.parameters import Chosen
-from .quantities.sentences import Sentences
+from .quantities.hidden_states import Sentences
+from .quantities.lines import Origins
 from .quantities.updates import Updates
-from .record import Record
+from .quantity import Passes, Quantity
 from .schedule import Schedule
+from .selected_parameters import Chosen
 from .step import Step
 
 

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.nn.utils import clip_grad_norm_
 
+from ..datatypes.rows import StepRow
 from ..diagnose.evidence import Evidence, Witness
 from ..errors import NonFiniteGradient
 from ..measure.statistics import norms, summarize
 from ..measure.summaries import Norms, Summaries
-from ..records.rows import StepRow
-from .events import Passes, Sample
 from .guard import Fault, Verdict
 from .quantities.gradients import Gradients
+from .quantity import Passes, Sample
 from .schedule import Due
 
 if TYPE_CHECKING:

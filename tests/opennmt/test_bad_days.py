@@ -270,7 +270,7 @@ def test_a_failure_that_lasts_ends_that_quantity_alone(project):
 def test_no_failure_in_explaining_a_fault_changes_what_is_done(project, breaks_the_replay):
     planted = [on_trainer(gradient_hook("generator.bias", [3], one_nan))]
     planted += [
-        run_out_of_memory_in("analysis.adapter:Vocabulary.sentences", [3])
+        run_out_of_memory_in("analysis.adapter_protocol:Vocabulary.sentences", [3])
     ] * breaks_the_replay
     keys = {"default_specials": ["<unk>", "<s>", "</s>"]}
     project.train(**EVERY_STEP, **keys, prepare=together(*planted), expect=3)

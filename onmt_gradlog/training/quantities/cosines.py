@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...datatypes.measurements import Measurement
 from ...measure.statistics import dots
 from ...measure.summaries import Norms
 from ...measure.values import buffers_like, dense
 from ...options import Options
-from ...records.statistics import Measurement
 from ...store.writer import RunWriter
-from ..events import Quantity, Sample
-from .parameters import Chosen
+from ..quantity import Quantity, Sample
+from ..selected_parameters import Chosen
 
 
 class GradientCopy(Quantity):

@@ -1,12 +1,12 @@
 """`grad` and `applied_grad`."""
 
 from ...capture.clipping import ClipLedger
+from ...datatypes.measurements import Measurement
 from ...measure.statistics import summarize
-from ...records.statistics import Measurement
 from ...store.writer import RunWriter
-from ..events import Quantity, Sample
+from ..quantity import Quantity, Sample
+from ..selected_parameters import Chosen
 from .cosines import GradientCopy
-from .parameters import Chosen
 
 
 class Gradients(Quantity):

@@ -5,15 +5,15 @@ import math
 import numpy as np
 from torch import Tensor
 
+from ...datatypes.measurements import Measurement
 from ...diagnose.advice import Advice
 from ...diagnose.sample_rules import UpdateRules
 from ...measure.statistics import copy_and_summarize, summarize_change
 from ...measure.values import buffers_like
-from ...records.statistics import Measurement
 from ...store.writer import RunWriter
-from ..events import Quantity, Sample
+from ..quantity import Quantity, Sample
+from ..selected_parameters import Chosen
 from .cosines import GradientCopy
-from .parameters import Chosen
 
 
 class Updates(Quantity):

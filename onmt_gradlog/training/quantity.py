@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from ..capture.clipping import ClipLedger
+from ..datatypes.rows import Finding, StepRow
+from ..datatypes.states import Origin, Sentence
 from ..diagnose.evidence import Witness
 from ..measure.summaries import Norms, Summaries
-from ..records.rows import Finding, StepRow
-from ..records.states import Origin, Sentence
 from ..store.writer import RunWriter
 from .schedule import Due
 

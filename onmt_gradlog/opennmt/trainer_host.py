@@ -10,11 +10,11 @@ from typing import Any
 
 from torch import distributed
 
-from ..analysis.adapter import GROUPS
+from ..analysis.adapter_protocol import GROUPS
+from ..datatypes.states import Origin
 from ..nmt.host import Host, true_line
 from ..nmt.session import Session
 from ..options import Options
-from ..records.states import Origin
 from ..util.messages import logger
 from ..util.ranks import Ranks
 from ..util.shadow import shadow

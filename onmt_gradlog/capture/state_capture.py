@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from ..datatypes.states import ENCODER_FINAL, Sentence, StateKey
 from ..measure.values import on_host
-from ..records.states import ENCODER_FINAL, Sentence, StateKey
 from ..util.shadow import shadow
 from .layout import FinalState, Layout, ModuleCall, Recurrent, Signal, Site
 from .recurrent import Stretch, stretches

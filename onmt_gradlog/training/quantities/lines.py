@@ -1,7 +1,7 @@
 """The corpus and line of every sentence of every step."""
 
 from ...store.writer import RunWriter
-from ..events import Quantity, Sample
+from ..quantity import Quantity, Sample
 
 
 class Origins(Quantity):

@@ -3,9 +3,9 @@
 from ...capture.parameters import Parameters
 from ...diagnose.advice import Advice
 from ...diagnose.sample_rules import StateRules, attention_peaks
-from ...measure.states import StatePool
+from ...measure.state_pools import StatePool
 from ...store.writer import RunWriter
-from ..events import Quantity, Sample
+from ..quantity import Quantity, Sample
 
 
 class Sentences(Quantity):

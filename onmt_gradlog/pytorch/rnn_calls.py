@@ -12,11 +12,11 @@ from torch import nn
 from ..analysis.evaluation import choose_states
 from ..capture.layout import Recurrent
 from ..capture.parameters import Parameters
-from ..capture.sentences import Rows, Selection, StateCapture
+from ..capture.state_capture import Rows, Selection, StateCapture
 from ..capture.tape import Tape
 from ..capture.taps import tapped_forward
+from ..datatypes.states import Sentence
 from ..options import Options
-from ..records.states import Sentence
 from ..util.globs import matches
 from ..util.intercept import intercept
 from ..util.messages import logger

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from ..records.rows import Finding
+from ..datatypes.rows import Finding
 from ..store import findings
 from ..store.writer import RunWriter
 from ..util.messages import describe_error, logger

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Mapping
 
 from torch import Tensor
 
-from ...capture.parameters import Parameters
-from ...measure.parameters import Outline
-from ...measure.summaries import Summaries
-from ...options import Options
-from ...records.statistics import Measurement
-from ...store.tensor_files import dense_size
-from ...store.writer import RunWriter
-from ..events import Sample
+from ..capture.parameters import Parameters
+from ..datatypes.measurements import Measurement
+from ..measure.parameter_rows import Outline
+from ..measure.summaries import Summaries
+from ..options import Options
+from ..store.tensor_files import dense_size
+from ..store.writer import RunWriter
+from .quantity import Sample
 
 
 class Chosen:

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
-from ..records.rows import EncoderFlowRow, FlowRow
-from ..records.states import (
+from ..datatypes.measurements import Measurement
+from ..datatypes.rows import EncoderFlowRow, FlowRow
+from ..datatypes.states import (
     ATTENTION,
     DECODER,
     ENCODER,
@@ -16,7 +17,6 @@ from ..records.states import (
     Sentence,
     StateKey,
 )
-from ..records.statistics import Measurement
 from .histogram import histograms
 from .statistics import summarize
 from .summaries import COUNT, STATS, Summaries

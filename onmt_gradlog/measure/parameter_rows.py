@@ -6,7 +6,7 @@ from itertools import chain
 import numpy as np
 from numpy import ndarray
 
-from ..records.statistics import Measurement
+from ..datatypes.measurements import Measurement
 from . import histogram
 from .summaries import STATS, Summaries, starts_of
 

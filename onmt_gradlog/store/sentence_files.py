@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
+from ..datatypes.states import ATTENTION, ENCODER, ENCODER_FINAL, Origin, Sentence, StateKey
 from ..errors import RunError
-from ..records.states import ATTENTION, ENCODER, ENCODER_FINAL, Origin, Sentence, StateKey
 from .tensor_files import opened
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..capture.layout import Layout
 from ..capture.parameters import Prefixes
-from ..records.states import Sentence
+from ..datatypes.states import Sentence
 from ..store.launches import Source
 from ..util.shadow import shadow
 

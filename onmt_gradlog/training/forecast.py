@@ -4,8 +4,8 @@ from ..capture.parameters import Parameters
 from ..options import Options
 from ..store.writer import RunWriter
 from ..util.messages import format_bytes, logger
-from .quantities.parameters import Chosen
 from .schedule import Schedule
+from .selected_parameters import Chosen
 
 # Typical bytes in the folder and in TensorBoard together.
 _STEP_ROW, _SCALAR_ROW, _HISTOGRAM = 600, 200, 7000
