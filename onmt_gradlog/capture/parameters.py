@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
 from ..datatypes.layers import layer_of
 from ..util.globs import matches, unmatched
@@ -24,10 +25,10 @@ class Parameters:
         self,
         model: nn.Module,
         groups: Callable[[], Prefixes],
-        optimizer: Any = None,
+        optimizer: Optimizer | None = None,
         is_translation_model: bool = True,
     ) -> None:
-        """`optimizer` is anything with `param_groups`. Without one, it holds the whole model."""
+        """Without an optimizer, as for a checkpoint, the whole model counts as optimized."""
         self.model = model
         self._groups = groups
         self._optimizer = optimizer
@@ -109,6 +110,11 @@ class Parameters:
             | {"aliases": self.aliases[name][1:]}
             for name, tensor in self.tensors.items()
         ]
+
+    def unheld(self) -> list[str]:
+        """The trainable parameters that the optimizer does not hold."""
+        trainable = (name for name, tensor in self.tensors.items() if tensor.requires_grad)
+        return [name for name in trainable if name not in self.optimized]
 
     def hidden(self) -> dict[str, list[Tensor]]:
         """Each plain list or dict that hides trainable parameters from torch and the optimizer."""

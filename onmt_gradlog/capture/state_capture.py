@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from ..datatypes.states import ENCODER_FINAL, Sentence, StateKey
-from ..measure.values import on_host
+from ..measure.values import device_of, on_host
 from ..util.shadow import shadow
 from .layout import FinalState, Layout, ModuleCall, Recurrent, Signal, Site
 from .recurrent import Stretch, stretches
@@ -42,75 +42,96 @@ class StateCapture:
     def __init__(self, selection: Selection, sentences: int | None) -> None:
         self._selection = selection
         self.tape = Tape(sentences, selection.has_gradients)
+        self._seen: set[Site] = set()
+
+    def attach(self, hooks: ExitStack) -> None:
+        """The hooks last until `hooks` is closed."""
+        trap = self.tape.trap
+        for rnn in self._selection.recurrent:
+            tapped = partial(tapped_forward, rnn.module, self.tape)
+            forward = trap.stand_in(tapped, rnn.module.forward, device_of(rnn.module))
+            hooks.enter_context(shadow(rnn.module, forward=forward))
+        keys_by_site: dict[Site, list[StateKey]] = defaultdict(list)
+        for signal in self._selection.signals:
+            keys_by_site[signal.site].append(signal.key)
+        for site, keys in keys_by_site.items():
+            hook = trap.hook(partial(self._keep, site, keys))
+            hooks.enter_context(site.module.register_forward_hook(hook, with_kwargs=True))
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        sites: dict[Site, set[bool]] = defaultdict(set)
-        for signal in self._selection.signals:
-            sites[signal.site].add(signal.key.is_gradient)
         with ExitStack() as hooks:
-            for rnn in self._selection.recurrent:
-                forward = partial(tapped_forward, rnn.module, self.tape)
-                hooks.enter_context(shadow(rnn.module, forward=forward))
-            for site, pending in sites.items():
-                hook = partial(self._saw, site, pending)
-                hooks.enter_context(site.module.register_forward_hook(hook, with_kwargs=True))
+            self.attach(hooks)
             yield
 
-    def _saw(self, site: Site, pending: set[bool], module: nn.Module, *call: Any) -> None:
-        if not pending:  # A second call serves an alignment loss, not the output.
+    def _keep(
+        self,
+        site: Site,
+        keys: Sequence[StateKey],
+        module: nn.Module,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        output: Any,
+    ) -> None:
+        if site in self._seen:  # A second call serves an alignment loss, and not the output.
             return
-        tape = self.tape
-        with tape.guarded():  # A fork's layer may differ; that must not stop its pass.
-            tensor = site.pick(ModuleCall(module, call[0], call[1], call[2], tape.sentences))
-            for is_gradient in pending:
-                (tape.keep_gradient if is_gradient else tape.keep_value)(site, tensor, site.arrange)
-        pending.clear()
+        self._seen.add(site)
+        tensor = site.pick(ModuleCall(module, args, kwargs, output, self.tape.sentences))
+        if any(not key.is_gradient for key in keys):
+            self.tape.keep_value(site, tensor, site.arrange)
+        if any(key.is_gradient for key in keys):
+            self.tape.keep_gradient(site, tensor, site.arrange)
 
     def finish(self, sentences: list[Sentence], target_length: int, loss_scale: float = 1) -> None:
         """Gives each sentence its states. `target_length` is that of the padded batch."""
-        rows, selection = self.rows(loss_scale), self._selection
+        rows = self.rows(loss_scale)
         for index, sentence in enumerate(sentences):
-            own = {
-                key: _unpadded(s[index], key, sentence, target_length) for key, s in rows.items()
+            states = {
+                key: _unpadded(by_sentence[index], key, sentence, target_length)
+                for key, by_sentence in rows.items()
             }
-            if selection.final:
-                ends = [own[key][:1] if key.reverse else own[key][-1:] for key in selection.final]
-                own[ENCODER_FINAL] = np.hstack(ends)
-            self.give(sentence, own)
+            if sources := self._selection.final:
+                # The reverse direction ends at the first token.
+                ends = [states[key][:1] if key.reverse else states[key][-1:] for key in sources]
+                states[ENCODER_FINAL] = np.hstack(ends)
+            self.give(sentence, states)
 
     def give(self, sentence: Sentence, states: dict[StateKey, np.ndarray]) -> None:
-        keys = sentence.state_keys = self._selection.keys
+        """Gives the sentence those of `states` that were asked for."""
+        sentence.state_keys = self._selection.keys
         sentence.states = {
             name: torch.from_numpy(states[key].copy())
-            for name, key in keys.items()
+            for name, key in self._selection.keys.items()
             if key in states
         }
 
     @torch.no_grad()
     def rows(self, loss_scale: float) -> Rows:
         """Call before the weights change, since the gates are recomputed from them."""
-        tape, selection = self.tape, self._selection
-        if tape.error is not None:
-            raise tape.error
-        found = [
-            one for rnn in selection.recurrent for one in stretches(rnn, tape, selection.needed)
-        ]
-        for key, site, select in selection.signals:
-            if site in (kept := tape.gradients if key.is_gradient else tape.values):
-                found.append(Stretch(key, select(kept[site])))
-
+        found = self._stretches()
+        on_the_host = on_host([stretch.values for stretch in found])
         parts: dict[StateKey, dict[int, list[np.ndarray]]] = defaultdict(lambda: defaultdict(list))
-        for (key, _, lengths), tensor in zip(
-            found, on_host([s.values for s in found]), strict=True
-        ):
+        for (key, _, lengths), tensor in zip(found, on_the_host, strict=True):
             values = tensor.numpy() / loss_scale if key.is_gradient else tensor.numpy()
             for index, row in enumerate(values):
                 parts[key][index].append(row[: lengths[index]] if lengths else row)
-        return {
-            key: [own[0] if len(own) == 1 else np.concatenate(own) for own in by_sentence.values()]
-            for key, by_sentence in parts.items()
-        }
+        return {key: list(map(_end_to_end, rows.values())) for key, rows in parts.items()}
+
+    def _stretches(self) -> list[Stretch]:
+        tape, selection = self.tape, self._selection
+        tape.trap.raise_if_failed()
+        found: list[Stretch] = []
+        for rnn in selection.recurrent:
+            found += stretches(rnn, tape, selection.needed)
+        for key, site, select in selection.signals:
+            kept = tape.gradients if key.is_gradient else tape.values
+            if site in kept:
+                found.append(Stretch(key, select(kept[site])))
+        return found
+
+
+def _end_to_end(parts: list[np.ndarray]) -> np.ndarray:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 def _unpadded(state: np.ndarray, key: StateKey, sentence: Sentence, targets: int) -> np.ndarray:

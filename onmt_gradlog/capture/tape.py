@@ -1,13 +1,13 @@
 """Copies of the first few sentences of tensors in a running pass, and of their gradients."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..measure.values import widened
+from ..util.error_trap import ErrorTrap
 
 Arrange = Callable[[Tensor], Tensor]
 
@@ -23,20 +23,21 @@ class LayerCall(NamedTuple):
 
 
 class Tape:
-    """Reads only: it holds no graph, and its hooks return nothing, so the pass is unchanged.
+    """Holds the copies. It keeps no graph, and its hooks return nothing, so the pass is unchanged.
 
-    Nor does it raise inside that pass. A failure waits in `error`.
+    It never raises inside that pass: a failure waits in `trap`.
     """
 
     def __init__(self, sentences: int | None, gradients: bool = True) -> None:
+        """`sentences` is how many of the first rows to keep, or None for all."""
         self.sentences = sentences
         self.values: dict[Hashable, Tensor] = {}
         self.gradients: dict[Hashable, Tensor] = {}
         self.calls: dict[nn.Module, list[LayerCall]] = {}
-        self.error: Exception | None = None
+        self.trap = ErrorTrap()
         self.awaits_gradients = False
         self._wants_gradients = gradients
-        self._numbered = 0
+        self._call_count = 0
 
     def add_call(
         self,
@@ -46,36 +47,33 @@ class Tape:
         batch_size: int,
         lengths: list[int] | None = None,
     ) -> int:
-        self._numbered += 1
-        call = LayerCall(self._numbered, layer, weights, batch_size, lengths)
+        """Returns the call's number, under which its tensors are kept."""
+        self._call_count += 1
+        call = LayerCall(self._call_count, layer, weights, batch_size, lengths)
         self.calls.setdefault(module, []).append(call)
         return call.number
 
     def keep_value(self, key: Hashable, tensor: Tensor, arrange: Arrange | None = None) -> None:
-        with self.guarded():
+        try:
             self.values[key] = self._copy(tensor, arrange)
+        except Exception as error:
+            self.trap.keep(error)
 
     def keep_gradient(self, key: Hashable, tensor: Tensor, arrange: Arrange | None = None) -> None:
         def keep(gradient: Tensor | None) -> None:
-            # None is for an output that the loss never used. A pass that builds a graph, as for
-            # a gradient penalty, is not that of the loss. A sharded loss may call twice.
-            if gradient is not None and not torch.is_grad_enabled():
-                with self.guarded():
-                    copy, earlier = self._copy(gradient, arrange), self.gradients.get(key)
-                    self.gradients[key] = copy if earlier is None else copy + earlier
+            # An output that the loss never used gets None. And a backward pass that builds a
+            # graph, as for a gradient penalty, is not that of the loss.
+            if gradient is None or torch.is_grad_enabled():
+                return
+            copy = self._copy(gradient, arrange)
+            # A loss that is computed in shards can call more than once.
+            self.gradients[key] = copy + self.gradients[key] if key in self.gradients else copy
 
         if self._wants_gradients and tensor.requires_grad:
             self.awaits_gradients = True
-            tensor.register_hook(keep)
-
-    @contextmanager
-    def guarded(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.error = self.error or error.with_traceback(None)  # Its frames hold the graph.
+            tensor.register_hook(self.trap.hook(keep))
 
     def _copy(self, tensor: Tensor, arrange: Arrange | None) -> Tensor:
         tensor = tensor.detach()
-        chosen = (arrange(tensor) if arrange else tensor)[: self.sentences]
-        return chosen.to(widened(chosen.dtype), copy=True)
+        first_rows = (arrange(tensor) if arrange else tensor)[: self.sentences]
+        return first_rows.to(widened(first_rows.dtype), copy=True)

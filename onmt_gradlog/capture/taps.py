@@ -50,6 +50,8 @@ def _cell_forward(cell: nn.RNNCellBase, tape: Tape, inputs: Tensor, hx: Any) -> 
 
 
 class _LayerByLayer(TorchFunctionMode):
+    """Catches the call of torch's kernel for a whole RNN, and makes one call for each layer."""
+
     def __init__(self, rnn: nn.Module, tape: Tape, packed: PackedSequence | None) -> None:
         super().__init__()
         self._rnn = rnn
@@ -83,7 +85,7 @@ class _LayerByLayer(TorchFunctionMode):
 
         # The kernel works time-first, and dropout masks follow the memory layout.
         data = data.transpose(0, 1) if batch_first else data
-        data, *final = self._run(kernel, data, _each(hx), weights, layers, rate * training)
+        data, *final = self._run(kernel, data, _each(hx), weights, layers, rate if training else 0)
         return (data.transpose(0, 1) if batch_first else data), *final
 
     def _run(
@@ -97,19 +99,21 @@ class _LayerByLayer(TorchFunctionMode):
     ) -> list[Tensor]:
         tape, directions, finals = self._tape, len(initial[0]) // layers, []
         rows = _Rows()
-        with tape.guarded():
+        with tape.trap.catching():
             rows = _PackedRows(self._packed, tape.sentences) if self._packed else rows
         # One split per state, as in the kernel, so that gradients add up in the same order.
         starts = zip(*(state.split(directions) for state in initial), strict=True)
-        for layer, (start, own) in enumerate(zip(starts, _parts(weights, layers), strict=True)):
+        for layer, (start, of_layer) in enumerate(
+            zip(starts, _parts(weights, layers), strict=True)
+        ):
             if layer and rate:
                 data = dropout(data, rate)
             batch_size = start[0].shape[1]
             call = tape.add_call(
-                self._rnn, layer, _parts(own, directions), batch_size, rows.lengths
+                self._rnn, layer, _parts(of_layer, directions), batch_size, rows.lengths
             )
             tape.keep_value((call, "input"), data, rows.of_sequence)
-            data, *final = kernel(data, start, own)
+            data, *final = kernel(data, start, of_layer)
             tape.keep_value((call, "output"), data, rows.of_sequence)
             tape.keep_gradient((call, "output"), data, rows.of_sequence)
             for index, (first, last) in enumerate(zip(start, final, strict=True)):

@@ -1,1 +1,1 @@
-"""Plain data, which passes from measuring to storing and back out of a run folder."""
+"""Plain data, which passes from measuring to the rules, into a run folder and out of it."""

@@ -2,53 +2,49 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from numpy import ndarray
 
-PARAMETER_KINDS = ("grad", "applied_grad", "update", "weight")
-# The kind under which the statistics of each source of sentences are filed.
-STATE_KINDS = {"batch": "state", "probe": "probe"}
-_STATES = tuple(STATE_KINDS.values())
-KINDS = (*PARAMETER_KINDS, *_STATES)
 
-# What `Run.scalars` gives unless it is asked for one level by name.
-DEFAULT_LEVELS = ("group", "parameter", "slice", "state")
-LEVELS = (*DEFAULT_LEVELS, "layer")
+@dataclass(frozen=True)
+class Kind:
+    """One table of statistics in a run folder, such as `grad`."""
 
-
-class Statistic(NamedTuple):
     name: str
-    kinds: tuple[str, ...] = KINDS
-    is_curve: bool = False  # In TensorBoard, where all of them would bury the dashboard.
+    columns: tuple[str, ...]
+    # The columns that are also curves in TensorBoard. All of them would bury the dashboard.
+    curves: tuple[str, ...] = ()
 
 
-STATISTICS = (
-    Statistic("norm", PARAMETER_KINDS, is_curve=True),
-    Statistic("rms", _STATES, is_curve=True),
-    Statistic("mean"),
-    Statistic("std"),
-    Statistic("min"),
-    Statistic("max"),
-    Statistic("zero_fraction"),
-    Statistic("nonfinite"),
-    Statistic("cosine_prev", ("grad",), is_curve=True),
-    Statistic("ratio", ("update",), is_curve=True),
-    Statistic("cosine_grad", ("update",), is_curve=True),
-    Statistic("saturated_low", _STATES, is_curve=True),
-    Statistic("saturated_high", _STATES, is_curve=True),
-    Statistic("entropy", _STATES, is_curve=True),
-)
-COLUMNS = {kind: tuple(s.name for s in STATISTICS if kind in s.kinds) for kind in KINDS}
+_BASIC = ("mean", "std", "min", "max", "zero_fraction", "nonfinite")
+_OF_STATES = ("saturated_low", "saturated_high", "entropy")
+
+GRAD = Kind("grad", ("norm", *_BASIC, "cosine_prev"), ("norm", "cosine_prev"))
+APPLIED_GRAD = Kind("applied_grad", ("norm", *_BASIC), ("norm",))
+UPDATE = Kind("update", ("norm", *_BASIC, "ratio", "cosine_grad"), ("norm", "ratio", "cosine_grad"))
+WEIGHT = Kind("weight", ("norm", *_BASIC), ("norm",))
+STATE = Kind("state", ("rms", *_BASIC, *_OF_STATES), ("rms", *_OF_STATES))
+PROBE = Kind("probe", STATE.columns, STATE.curves)
+
+# A reader may ask any run for these. It finds other kinds by the headers of their tables.
+DOCUMENTED_KINDS = {kind.name: kind for kind in (GRAD, APPLIED_GRAD, UPDATE, WEIGHT, STATE, PROBE)}
+PARAMETER_KINDS = (GRAD.name, APPLIED_GRAD.name, UPDATE.name, WEIGHT.name)
+SENTENCE_SOURCES = ("batch", "probe")
+LEVELS = ("group", "parameter", "slice", "state", "layer")
 
 
 class Histograms(NamedTuple):
-    """Several, end to end. Each is as `numpy.histogram` defines it, over the finite values."""
+    """Several histograms, stored end to end.
+
+    Each is as `numpy.histogram` defines it, over the finite values.
+    """
 
     names: tuple[str, ...]
-    sizes: ndarray  # The edges of each. It has one count less.
+    sizes: ndarray  # How many edges each has. It has one count fewer.
     edges: ndarray
     counts: ndarray
     totals: ndarray  # For each: the number of its values, their sum and their sum of squares.
@@ -58,12 +54,17 @@ class Histograms(NamedTuple):
 class Measurement:
     """One kind at one step. Each statistic has a value per row, which is NaN where it has none."""
 
+    kind: Kind
     rows: tuple[tuple[str, str], ...] = ()  # The level and name of each thing measured.
     stats: dict[str, ndarray] = field(default_factory=dict)
     histograms: Histograms | None = None
 
     def values(self, stat: str, level: str) -> dict[str, float]:
-        """The names on one level that have this statistic."""
-        column = self.stats[stat].tolist() if stat in self.stats else []
-        pairs = zip(self.rows, column, strict=False)
-        return {name: value for (own, name), value in pairs if own == level and value == value}
+        """This statistic by name, for the rows of one level that have it."""
+        if stat not in self.stats:
+            return {}
+        return {
+            name: value
+            for (row_level, name), value in zip(self.rows, self.stats[stat].tolist(), strict=True)
+            if row_level == level and not math.isnan(value)
+        }

@@ -24,6 +24,8 @@ class StepRow:
 
 
 class FlowRow(NamedTuple):
+    """The decoder's gradient at one distance from the last word."""
+
     layer: int
     signal: str
     lag: int
@@ -32,6 +34,8 @@ class FlowRow(NamedTuple):
 
 
 class EncoderFlowRow(NamedTuple):
+    """The encoder's gradient at one distance from the last token that a layer reads."""
+
     layer: int
     direction: str
     signal: str
@@ -62,8 +66,10 @@ class Finding:
     step: int
     name: str
     message: str
-    # Its message names them too, and their NaN shares would make equal findings differ.
+    # Not compared, since a NaN share would make equal findings differ.
     lines: list[Share] = field(default_factory=list, compare=False)
+    # The cause in one sentence, for the run's verdict. Folders before format 3 have none.
+    summary: str = field(default="", compare=False, repr=False)
 
     def printable(self) -> str:
         return printable(str(self))

@@ -1,12 +1,13 @@
 """Statistics of hidden states, pooled over the real tokens of any number of sentences."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
 
-from ..datatypes.measurements import Measurement
+from ..datatypes.measurements import Kind, Measurement
+from ..datatypes.outputs import GradientFlow
 from ..datatypes.rows import EncoderFlowRow, FlowRow
 from ..datatypes.states import (
     ATTENTION,
@@ -17,60 +18,80 @@ from ..datatypes.states import (
     Sentence,
     StateKey,
 )
+from ..diagnose.facts import AttentionPeak, AttentionPeaks
 from .histogram import histograms
 from .statistics import summarize
 from .summaries import COUNT, STATS, Summaries
 
+# Among fewer tokens than this, attention may well rest on one of them.
+_SHORTEST_FOR_A_PEAK = 4
+_KEPT_PEAKS = 4
+
 
 class StatePool:
-    """Keeps sums only, so that a stream of sentences needs no memory."""
+    """The statistics of each state. It keeps only sums, so its memory does not grow."""
 
     def __init__(self, device: torch.device) -> None:
         self._fused = device.type == "cpu"
-        self._places: dict[str, int] = {}
+        self._names: list[str] = []
         self._summaries = Summaries.empty(0, bins=True)
+        # For each gate, how many of its values are low, and how many high.
         self._saturated: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
         self._entropy = 0.0
         self._attention_rows = 0
+        self._peaks: list[AttentionPeak] = []
 
-    def add(self, sentences: Iterable[Sentence]) -> None:
-        parts: dict[str, list[np.ndarray]] = {name: [] for name in self._places}
+    def add(self, sentences: Sequence[Sentence]) -> None:
+        parts: dict[str, list[np.ndarray]] = {name: [] for name in self._names}
         keys: dict[str, StateKey] = {}
         for sentence in sentences:
             keys |= sentence.state_keys
             for name, state in sentence.states.items():
                 parts.setdefault(name, []).append(state.numpy())
-        pooled = [np.concatenate(own or [np.zeros(0, "f")], axis=None) for own in parts.values()]
-        found = summarize(list(map(torch.from_numpy, pooled)), bins=True, fused=self._fused)
-        if self._places:
-            new = Summaries.empty(len(parts) - len(self._places), bins=True)
-            found |= Summaries.stacked([self._summaries, new])
-        self._summaries, self._places = found, {name: place for place, name in enumerate(parts)}
+            if ATTENTION.name in sentence.states:
+                self._add_attention(sentence)
+        pooled = {
+            name: np.concatenate(arrays or [np.zeros(0, np.float32)], axis=None)
+            for name, arrays in parts.items()
+        }
+        found = summarize(list(map(torch.from_numpy, pooled.values())), True, self._fused)
+        if self._names:
+            new_names = Summaries.empty(len(pooled) - len(self._names), bins=True)
+            found |= Summaries.stacked([self._summaries, new_names])
+        self._summaries, self._names = found, list(pooled)
 
-        for name, values in zip(parts, pooled, strict=True):
+        for name, values in pooled.items():
             if name in keys and keys[name].saturates:
-                ends = values < SATURATED_LOW, values > SATURATED_HIGH
-                self._saturated[name] += [np.count_nonzero(end) for end in ends]
-        for attention in parts.get(ATTENTION.name, ()):
-            rows = attention[np.isfinite(attention).all(axis=1)].astype(np.float64)
-            self._entropy -= (rows[rows > 0] * np.log(rows[rows > 0])).sum()
-            self._attention_rows += len(rows)
+                low, high = values < SATURATED_LOW, values > SATURATED_HIGH
+                self._saturated[name] += np.count_nonzero(low), np.count_nonzero(high)
 
-    def measurement(self) -> Measurement:
+    def measurement(self, kind: Kind) -> Measurement:
         stats = dict(zip(STATS, self._summaries.stats(), strict=True))
         count = self._summaries.table[:, COUNT]
         count = np.where(count, count, np.nan)
         stats["rms"] = stats.pop("norm") / np.sqrt(count)
-        ends = np.array([self._saturated.get(name, (np.nan, np.nan)) for name in self._places])
+        ends = np.array([self._saturated.get(name, (np.nan, np.nan)) for name in self._names])
         stats["saturated_low"], stats["saturated_high"] = ends.reshape(-1, 2).T / count
         stats["entropy"] = np.full(len(count), np.nan)
         if self._attention_rows:
-            stats["entropy"][self._places[ATTENTION.name]] = self._entropy / self._attention_rows
-        return Measurement(
-            tuple(("state", name) for name in self._places),
-            stats,
-            histograms(tuple(self._places), self._summaries),
-        )
+            row = self._names.index(ATTENTION.name)
+            stats["entropy"][row] = self._entropy / self._attention_rows
+        rows = tuple(("state", name) for name in self._names)
+        return Measurement(kind, rows, stats, histograms(tuple(self._names), self._summaries))
+
+    def attention_peaks(self) -> AttentionPeaks | None:
+        return AttentionPeaks(self._peaks) if self._peaks else None
+
+    def _add_attention(self, sentence: Sentence) -> None:
+        attention = sentence.states[ATTENTION.name].numpy()
+        rows = attention[np.isfinite(attention).all(axis=1)].astype(np.float64)
+        weights = rows[rows > 0]
+        self._entropy -= (weights * np.log(weights)).sum()
+        self._attention_rows += len(rows)
+        if min(attention.shape) >= _SHORTEST_FOR_A_PEAK:
+            received = np.nan_to_num(attention.mean(axis=0))
+            peak = AttentionPeak(float(received.max()), sentence.src[int(received.argmax())])
+            self._peaks = sorted([*self._peaks, peak])[:_KEPT_PEAKS]
 
 
 class FlowPool:
@@ -83,23 +104,25 @@ class FlowPool:
     def add(self, sentences: Iterable[Sentence]) -> None:
         """Takes `dh` and `dc` under the loss of each sentence's last word before `</s>`."""
         for sentence in sentences:
-            for name, state in sentence.states.items() if len(sentence.tgt) > 1 else ():
+            if len(sentence.tgt) < 2:  # It has no word before `</s>`.
+                continue
+            for name, state in sentence.states.items():
                 key, norms = sentence.state_keys[name], state.double().norm(dim=1).tolist()
-                read = norms[:-1] if key.module == DECODER else norms
-                for lag, norm in enumerate(read if key.reverse else reversed(read)):
+                if key.module == DECODER:
+                    norms = norms[:-1]  # The row of `</s>` comes after the word.
+                latest_first = norms if key.reverse else reversed(norms)
+                for lag, norm in enumerate(latest_first):
                     self._sums[key, lag] += norm
                     self._counts[key, lag] += 1
 
-    def rows(self) -> dict[str, list[FlowRow | EncoderFlowRow]]:
-        """By side."""
-        rows: dict[str, list[FlowRow | EncoderFlowRow]] = {DECODER: [], ENCODER: []}
+    def flow(self) -> GradientFlow:
+        decoder, encoder = [], []
         for (key, lag), count in self._counts.items():
             assert key.layer is not None
-            rest = key.signal, lag, self._sums[key, lag] / count, count
-            direction = "reverse" if key.reverse else "forward"
-            rows[key.module].append(
-                FlowRow(key.layer, *rest)
-                if key.module == DECODER
-                else EncoderFlowRow(key.layer, direction, *rest)
-            )
-        return {side: sorted(own) for side, own in rows.items()}
+            norm = self._sums[key, lag] / count
+            if key.module == DECODER:
+                decoder.append(FlowRow(key.layer, key.signal, lag, norm, count))
+            else:
+                direction = "reverse" if key.reverse else "forward"
+                encoder.append(EncoderFlowRow(key.layer, direction, key.signal, lag, norm, count))
+        return GradientFlow({DECODER: sorted(decoder), ENCODER: sorted(encoder)})

@@ -16,7 +16,6 @@ CODES = 1 << (32 - SHIFT)
 COUNT, MEAN, SPREAD, LOW, HIGH, ZEROS, NONFINITE = range(7)
 NOTHING = (0.0, 0.0, 0.0, np.inf, -np.inf, 0.0, 0.0)
 STATS = ("norm", "mean", "std", "min", "max", "zero_fraction", "nonfinite")
-_STAT_COLUMNS = np.array([SPREAD, MEAN, SPREAD, LOW, HIGH, ZEROS, NONFINITE])
 
 
 class Norms(NamedTuple):
@@ -31,6 +30,8 @@ class Norms(NamedTuple):
 
 
 class Summaries(NamedTuple):
+    """A row of sums for each of several tensors, from which all its statistics follow."""
+
     table: ndarray  # (things, 7), in float64.
     bins: ndarray | None = None  # (things, CODES)
     part_norms: ndarray | None = None  # Of the parts that were asked for, end to end.
@@ -59,19 +60,20 @@ class Summaries(NamedTuple):
         things = len(self.table)
         pairs = np.stack([self.table, other.table], axis=1).reshape(2 * things, -1)
         bins = None if self.bins is None or other.bins is None else self.bins + other.bins
-        return Summaries(joined(pairs, np.arange(0, 2 * things, 2)), bins)
+        parts = None
+        if self.part_norms is not None and other.part_norms is not None:
+            parts = np.hypot(self.part_norms, other.part_norms)
+        return Summaries(joined(pairs, np.arange(0, 2 * things, 2)), bins, parts)
 
     def stats(self) -> ndarray:
         """A row for each of `STATS`. Where no value is finite, only their count is given."""
-        columns = self.table.T
-        stats = columns[_STAT_COLUMNS] + 0.0  # The sum turns -0.0 into 0.0.
-        count = np.maximum(columns[COUNT], 1)
-        stats[0] = self.norms.values
-        stats[2] /= np.sqrt(count)
-        stats[5] /= count
-        if not columns[COUNT].all():
-            stats[:-1, columns[COUNT] == 0] = np.nan
-        return stats
+        count, mean, spread, low, high, zeros, nonfinite = self.table.T
+        divisor = np.maximum(count, 1)
+        std, zero_fraction = spread / np.sqrt(divisor), zeros / divisor
+        stats = np.array([self.norms.values, mean, std, low, high, zero_fraction, nonfinite])
+        if not count.all():
+            stats[:-1, count == 0] = np.nan
+        return stats + 0.0  # The sum turns -0.0 into 0.0.
 
 
 def joined(parts: ndarray, starts: ndarray) -> ndarray:

@@ -68,3 +68,15 @@ def buffers_like(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def dense(tensors: Iterable[Tensor]) -> list[Tensor]:
     return [tensor.detach().to_dense().resolve_conj() for tensor in tensors]
+
+
+def device_of(module: nn.Module) -> torch.device:
+    return next((parameter.device for parameter in module.parameters()), torch.device("cpu"))
+
+
+def start_copy_to_host(tensor: Tensor) -> Tensor:
+    """Does not wait for the device. The values are there once anything else has waited for it.
+
+    The guard does so at every step, when it reads the gradients' norms.
+    """
+    return tensor.detach().to("cpu", non_blocking=True)

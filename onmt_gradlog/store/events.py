@@ -18,10 +18,9 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import masked_crc32c
 
-from ..datatypes.measurements import STATISTICS, Histograms, Measurement
+from ..datatypes.measurements import Histograms, Measurement
 from ..datatypes.rows import Finding, StepRow
 
-_CURVES = {statistic.name for statistic in STATISTICS if statistic.is_curve}
 # Field numbers: Event.summary, Summary.value, Value.histo, and HistogramProto's two arrays.
 _EVENT_SUMMARY, _VALUE, _HISTOGRAM, _LIMITS, _COUNTS = 5, 1, 5, 6, 7
 # What comes before each of its doubles: min, max, num, sum and sum_squares.
@@ -59,8 +58,11 @@ def validation(metrics: Mapping[str, float]) -> bytes:
     )
 
 
-def curves(kind: str, measurement: Measurement) -> bytes:
-    stats = {f"{kind}_{s}": values for s, values in measurement.stats.items() if s in _CURVES}
+def curves(measurement: Measurement) -> bytes:
+    kind = measurement.kind
+    stats = {
+        f"{kind.name}_{s}": measurement.stats[s] for s in kind.curves if s in measurement.stats
+    }
     return _scalars(tuple(stats), measurement.rows, np.array(list(stats.values())))
 
 

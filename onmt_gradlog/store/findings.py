@@ -38,4 +38,4 @@ def read(launches: Iterable[Launch]) -> list[Finding]:
 def _decode(entry: Any) -> Finding:
     rule, name, message = (str(entry[key]) for key in ("rule", "name", "message"))
     lines = [Share(c, n, math.nan if s is None else float(s)) for c, n, s in entry.get("lines", ())]
-    return Finding(rule, int(entry["step"]), name, message, lines)
+    return Finding(rule, int(entry["step"]), name, message, lines, str(entry.get("summary", "")))

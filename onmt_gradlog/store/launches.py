@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from .. import __version__
+from ..datatypes.trainers import TrainerInfo
 from ..options import Options
 from ..util.text import for_json
 from . import folder, tables
@@ -20,22 +20,16 @@ _SECRET = re.compile(
 )
 
 
-class Source(NamedTuple):
-    """What wrote a launch."""
-
-    command: str
-    framework: str
-    versions: Mapping[str, str]
-    config: Mapping[str, Any]  # The model and training options in force, by dotted name.
-
-
-def describe(source: Source, options: Options | None, parameters: list[Any]) -> dict[str, Any]:
-    config = {key: value for key, value in source.config.items() if not _SECRET.search(key.lower())}
+def describe(
+    trainer: TrainerInfo, options: Options | None, parameters: list[dict[str, Any]]
+) -> dict[str, Any]:
+    """The content of `launch.json`."""
+    config = {k: value for k, value in trainer.config.items() if not _SECRET.search(k.lower())}
     return {
-        "command": source.command,
-        "framework": source.framework,
+        "command": trainer.command,
+        "framework": trainer.framework,
         "started": datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        "versions": {"onmt-gradlog": __version__, **source.versions},
+        "versions": {"onmt-gradlog": __version__, **trainer.versions},
         "options": for_json(vars(options)) if options else {},
         "config": for_json(config),
         "parameters": parameters,

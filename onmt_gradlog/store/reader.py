@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from ..datatypes.measurements import DEFAULT_LEVELS, KINDS, LEVELS, PARAMETER_KINDS, STATE_KINDS
+from ..datatypes.measurements import DOCUMENTED_KINDS, LEVELS, PARAMETER_KINDS, SENTENCE_SOURCES
 from ..datatypes.rows import Finding
 from ..datatypes.states import Origin, Sentence
 from ..errors import NotRecorded, UsageError
@@ -87,21 +88,15 @@ class Run:
 
         `name` is one or more globs. Whole layers come only with `level="layer"`.
         """
-        _check_choice("kind", kind, KINDS)
-        _check_choice("level", level, LEVELS)
         shown = self._launches()
-        known = {each: _statistics(shown, each) for each in KINDS}
-        _check_choice("stat", stat, dict.fromkeys(s for own in known.values() for s in own))
+        stats_by_kind = {each: _statistics(shown, each) for each in _kinds(shown)}
+        _check_choice("kind", kind, stats_by_kind)
+        _check_choice("level", level, LEVELS)
+        _check_choice("stat", stat, dict.fromkeys(chain(*stats_by_kind.values())))
         frames = []
-        for each in KINDS if kind is None else [kind]:
-            stats = [own for own in known[each] if stat in (None, own)]
-            if level == "layer" and each in PARAMETER_KINDS and stats:
-                wide = _concat([_layers(launch, each) for launch in shown], each).reindex(
-                    columns=[*_ROW, *stats]
-                )
-            else:
-                wide = read_table(shown if stats else [], each, [*_ROW, *stats])
-            wide = wide[wide["level"].isin([level] if level else DEFAULT_LEVELS)]
+        for each in stats_by_kind if kind is None else [kind]:
+            stats = [known for known in stats_by_kind[each] if stat in (None, known)]
+            wide = _wide(shown if stats else [], each, stats, level)
             if name is not None:
                 wide = wide[wide["name"].isin(_matching(wide["name"].unique(), name))]
             frames.append(_long(wide, each, stats))
@@ -133,7 +128,7 @@ class Run:
 
     def sentences(self, step: int, source: str = "batch") -> Sequence[Sentence]:
         """A lazy sequence: the sampled or traced sentences, or with "probe" the probes."""
-        _check_choice("source", source, STATE_KINDS)
+        _check_choice("source", source, SENTENCE_SOURCES)
         parts = [
             sentence_files.Part(int(match[1]), int(match[2]), path)
             for label, path in self._files_at("sentences", step).items()
@@ -214,9 +209,31 @@ def _concat(
     return pd.concat(filled or [tables.empty(table, wanted)], ignore_index=True)
 
 
+def _kinds(shown: Sequence[Launch]) -> list[str]:
+    paths = (launch.path / name for launch in shown for name in folder.names_in(launch.path))
+    others = [
+        path.stem for path in paths if path.stem not in tables.SCHEMA and tables.is_kind(path)
+    ]
+    return list(dict.fromkeys([*DOCUMENTED_KINDS, *others]))
+
+
 def _statistics(shown: Sequence[Launch], kind: str) -> list[str]:
-    headers = [tables.SCHEMA[kind], *(tables.columns_of(x.path / f"{kind}.tsv") for x in shown)]
-    return list({name: None for header in headers for name in header if name not in _ROW})
+    headers = [tables.columns_of(launch.path / f"{kind}.tsv") for launch in shown]
+    columns = dict.fromkeys(chain(tables.known_columns(kind), *headers))
+    return [name for name in columns if name not in _ROW]
+
+
+def _wide(shown: Sequence[Launch], kind: str, stats: list[str], level: str | None) -> pd.DataFrame:
+    """A column for each statistic."""
+    if kind in PARAMETER_KINDS and level == "layer":
+        table = _concat([_layers(launch, kind) for launch in shown], kind)
+        table = table.reindex(columns=[*_ROW, *stats])
+    else:
+        table = read_table(shown, kind, [*_ROW, *stats])
+    if level:
+        return table[table["level"] == level]
+    # A layer of parameters can have the name of a group, so it comes only when it is asked for.
+    return table[table["level"] != "layer"] if kind in PARAMETER_KINDS else table
 
 
 def _layers(launch: Launch, kind: str) -> pd.DataFrame:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, get_type_hints
 
 import numpy as np
 
-from ..datatypes.measurements import COLUMNS, Measurement
+from ..datatypes.measurements import DOCUMENTED_KINDS, Kind, Measurement
 from ..datatypes.rows import EncoderFlowRow, FlowRow, StepRow
 from ..errors import RunError
 from .folder import content_of, warn_damaged
@@ -26,6 +26,13 @@ if TYPE_CHECKING:
 Columns = Mapping[str, type]
 
 FLOW_TABLES = {"decoder": "flow", "encoder": "encoder_flow"}
+ROW_COLUMNS: Columns = {"step": int, "level": str, "name": str}  # Every kind's table starts so.
+
+
+def columns_of_kind(kind: Kind) -> Columns:
+    return {**ROW_COLUMNS, **dict.fromkeys(kind.columns, float)}
+
+
 # The columns that this release writes, by table.
 SCHEMA: dict[str, Columns] = {
     "steps": get_type_hints(StepRow) | {"skipped": int},
@@ -34,10 +41,7 @@ SCHEMA: dict[str, Columns] = {
     "checkpoints": {"step": int, "fingerprint": str},
     FLOW_TABLES["decoder"]: {"step": int, **get_type_hints(FlowRow)},
     FLOW_TABLES["encoder"]: {"step": int, **get_type_hints(EncoderFlowRow)},
-    **{
-        kind: {"step": int, "level": str, "name": str, **dict.fromkeys(stats, float)}
-        for kind, stats in COLUMNS.items()
-    },
+    **{name: columns_of_kind(kind) for name, kind in DOCUMENTED_KINDS.items()},
 }
 _NUMBER = "%.9g"  # Nine digits hold any float32.
 
@@ -54,9 +58,9 @@ def _cell(value: Any) -> str:
     return "" if value is None else str(int(value))
 
 
-def encode_measurement(step: int, kind: str, measurement: Measurement) -> bytes:
+def encode_measurement(step: int, measurement: Measurement) -> bytes:
     absent = np.full(len(measurement.rows), np.nan)
-    columns = [measurement.stats.get(stat, absent) for stat in COLUMNS[kind]]
+    columns = [measurement.stats.get(stat, absent) for stat in measurement.kind.columns]
     cells = np.array(columns).T
     filled = ~np.isnan(cells)
     text = _template(measurement.rows, filled.tobytes()) % tuple(cells[filled].tolist())
@@ -68,8 +72,8 @@ def _template(rows: tuple[tuple[str, str], ...], filled: bytes) -> str:
     """The same cells are filled step after step, so one `%` can format them all."""
     cells = np.where(np.frombuffer(filled, bool), _NUMBER, "").reshape(len(rows), -1).tolist()
     return "".join(
-        "\t".join(["\0", level, _cell(name).replace("%", "%%"), *own]) + "\n"
-        for (level, name), own in zip(rows, cells, strict=True)
+        "\t".join(["\0", level, _cell(name).replace("%", "%%"), *formats]) + "\n"
+        for (level, name), formats in zip(rows, cells, strict=True)
     )
 
 
@@ -101,7 +105,16 @@ def read(path: Path, wanted: Sequence[str] | None = None) -> DataFrame:
 
 
 def empty(table: str, wanted: Sequence[str] | None = None) -> DataFrame:
-    return _parse(encode([SCHEMA[table]]), table, SCHEMA[table], wanted)
+    return _parse(encode([known_columns(table)]), table, known_columns(table), wanted)
+
+
+def known_columns(table: str) -> Columns:
+    """A table that this release does not know is read as a kind, with whatever columns it has."""
+    return SCHEMA.get(table, ROW_COLUMNS)
+
+
+def is_kind(path: Path) -> bool:
+    return path.suffix == ".tsv" and _ends(path, 0)[0].startswith(b"step\tlevel\tname\t")
 
 
 def columns_of(path: Path) -> Columns:
@@ -133,7 +146,7 @@ def _ends(path: Path, size: int) -> tuple[bytes, list[bytes]]:
 
 def _columns(path: Path, header: bytes) -> Columns:
     """The header's, or this release's if it is damaged. An unknown column has the type `object`."""
-    known = SCHEMA[path.stem]
+    known = known_columns(path.stem)
     names = header.decode(errors="replace").rstrip("\n").split("\t")
     required = {name for name, kind in known.items() if kind is not float}
     is_sound = names[0] == "step" and required <= set(names) and len(set(names)) == len(names)
@@ -156,7 +169,7 @@ def _is_intact(line: bytes, columns: Columns) -> bool:
 def _parse(content: bytes, table: str, columns: Columns, wanted: Sequence[str] | None) -> DataFrame:
     import pandas  # Training reads a table only to resume, so it need not load pandas.
 
-    wanted = list(wanted or {**SCHEMA[table], **columns})
+    wanted = list(wanted or {**known_columns(table), **columns})
     frame = pandas.read_csv(
         io.BytesIO(content),
         sep="\t",

@@ -16,9 +16,10 @@ from typing import Any
 
 from torch import Tensor
 
+from ..datatypes.lines import Lines
 from ..datatypes.measurements import Measurement
+from ..datatypes.outputs import GradientFlow, SentenceStates, WholeTensors
 from ..datatypes.rows import Finding, StepRow
-from ..datatypes.states import Origin, Sentence
 from ..errors import RunError, UsageError
 from ..util.messages import format_bytes, logger
 from . import events, findings, folder, launches, origins, sentence_files, tables, tensor_files
@@ -27,6 +28,8 @@ from .tensor_files import Vectors
 
 
 class RunWriter:
+    """Holds the run folder for one launch, and appends to its files."""
+
     def __init__(
         self,
         path: str,
@@ -44,6 +47,7 @@ class RunWriter:
         self.tensorboard_dir = Path(tensorboard_dir or self.root / folder.TENSORBOARD)
         self._max_bytes = max_bytes
         self._full = False
+        self._last_tensor_step: int | None = None
         self._files: dict[str, FileIO] = {}
         self._unsynced: list[Path] = []
         # Held until a step is finished, so that a launch which finishes none drops no curve.
@@ -102,39 +106,60 @@ class RunWriter:
     def write_fingerprint(self, step: int, fingerprint: Sequence[str]) -> None:
         self._append_rows("checkpoints", tables.encode([(step, " ".join(fingerprint))]))
 
-    def write_origins(self, step: int, of_sentences: Sequence[Origin]) -> None:
-        if not self._full and self.has_room(len(cell := origins.encode(of_sentences))):
-            self._append_rows("batches", tables.encode([(step, cell)]))
+    def write(self, step: int, output: object) -> None:
+        """Stores what a quantity yielded. An output of another type is for the rules alone."""
+        match output:
+            case Measurement():
+                self._write_measurement(step, output)
+            case Lines():
+                self._write_lines(step, output)
+            case WholeTensors():
+                self._write_tensors(step, output)
+            case SentenceStates():
+                self._write_sentences(step, output)
+            case GradientFlow():
+                self._write_flow(step, output)
 
-    def write_measurement(self, step: int, kind: str, measurement: Measurement) -> None:
-        if (found := measurement.histograms) and found.names:
+    def _write_measurement(self, step: int, measurement: Measurement) -> None:
+        kind, found = measurement.kind, measurement.histograms
+        if found and found.names:
             arrays = {
                 "edges": Vectors(found.names, found.sizes, found.edges),
                 "counts": Vectors(found.names, found.sizes - 1, found.counts),
             }
-            if self._save(f"histograms/{step}.{kind}", arrays, copies=2):
-                self._summaries[step].append(events.histograms(kind, found))
+            if self._save(f"histograms/{step}.{kind.name}", arrays, copies=2):
+                self._summaries[step].append(events.histograms(kind.name, found))
         if measurement.rows:
-            self._append_rows(kind, tables.encode_measurement(step, kind, measurement))
-            self._summaries[step].append(events.curves(kind, measurement))
+            rows = tables.encode_measurement(step, measurement)
+            self._append_rows(kind.name, rows, tables.columns_of_kind(kind))
+            self._summaries[step].append(events.curves(measurement))
 
-    def write_tensors(self, step: int, kind: str, tensors: Mapping[str, Tensor]) -> None:
-        self._save(f"tensors/{step}.{kind}", tensors)
-
-    def write_sentences(
-        self, step: int, source: str, some: Sequence[Sentence], start: int = 0
-    ) -> None:
-        """`start` is the number of sentences that this step and source already have."""
-        if not self.has_room(sum(state.nbytes for one in some for state in one.states.values())):
+    def _write_lines(self, step: int, lines: Lines) -> None:
+        if self._full or not any(map(any, lines.origins)):
             return
-        for offset in range(0, len(some), sentence_files.PER_FILE):
-            part, first = some[offset : offset + sentence_files.PER_FILE], start + offset
+        cell = origins.encode(lines.origins)
+        if self.has_room(len(cell)):
+            self._append_rows("batches", tables.encode([(step, cell)]))
+
+    def _write_tensors(self, step: int, output: WholeTensors) -> None:
+        if self._last_tensor_step != step:
+            self._last_tensor_step = step
+            self.has_room(output.bytes_of_step)  # If there is none, every kind is refused.
+        self._save(f"tensors/{step}.{output.kind}", output.tensors)
+
+    def _write_sentences(self, step: int, output: SentenceStates) -> None:
+        source, sentences, start = output
+        if not self.has_room(sum(s.nbytes for one in sentences for s in one.states.values())):
+            return
+        for offset in range(0, len(sentences), sentence_files.PER_FILE):
+            part, first = sentences[offset : offset + sentence_files.PER_FILE], start + offset
             name = f"sentences/{step}.{source}.{first}-{first + len(part)}"
             self._save(name, *sentence_files.encode(part, first))
 
-    def write_flow(self, step: int, by_side: Mapping[str, Iterable[Iterable[Any]]]) -> None:
-        for side, rows in by_side.items():
-            if encoded := tables.encode((step, *row) for row in rows):
+    def _write_flow(self, step: int, flow: GradientFlow) -> None:
+        for side, rows in flow.rows_by_side.items():
+            if rows:
+                encoded = tables.encode((step, *row) for row in rows)
                 self._append_rows(tables.FLOW_TABLES[side], encoded)
 
     def write_finding(self, finding: Finding) -> None:
@@ -158,15 +183,16 @@ class RunWriter:
 
     def _flush_events(self, only_if_begun: bool = False) -> None:
         if self._event_file in self._files or not only_if_begun:
-            records = [events.of_step(*own) for own in sorted(self._summaries.items())]
+            records = [events.of_step(*item) for item in sorted(self._summaries.items())]
             self._append(self._event_file, b"".join([self._opening, *records]))
             self._opening = b""
             self._summaries.clear()
 
-    def _append_rows(self, table: str, rows: bytes) -> None:
+    def _append_rows(self, table: str, rows: bytes, columns: Iterable[str] = ()) -> None:
         name = f"{table}.tsv"
-        header = b"" if name in self._files else tables.encode([tables.SCHEMA[table]])
-        self._append(name, header + rows)
+        if name not in self._files:
+            rows = tables.encode([columns or tables.SCHEMA[table]]) + rows
+        self._append(name, rows)
 
     def _append(self, name: str, data: bytes) -> None:
         if name not in self._files:

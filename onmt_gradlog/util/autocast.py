@@ -1,7 +1,8 @@
-"""Keeps our own passes out of autocast's cache."""
+"""Autocast around our own passes: as the trainer had it, and without its cache."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 
 import torch
 
@@ -20,3 +21,18 @@ def without_autocast_cache() -> Iterator[None]:
         yield
     finally:
         torch.set_autocast_cache_enabled(was_enabled)
+
+
+def autocast_state(device: torch.device) -> Callable[[], AbstractContextManager[object]]:
+    """Returns a function that enters autocast as it is now."""
+    dtype = _autocast_type(device.type)
+    return partial(torch.autocast, device.type, dtype) if dtype else nullcontext
+
+
+def _autocast_type(device: str) -> torch.dtype | None:
+    if hasattr(torch, "get_autocast_dtype"):  # From torch 2.4.
+        is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+        return torch.get_autocast_dtype(device) if is_on else None
+    if device == "cpu":
+        return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
+    return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None

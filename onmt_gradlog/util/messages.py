@@ -56,3 +56,14 @@ def format_duration(seconds: float) -> str:
 def describe_error(error: BaseException) -> str:
     first_line = str(error).partition("\n")[0]
     return f"{type(error).__name__}: {shortened(first_line, 200)}"
+
+
+def counted(number: int, noun: str) -> str:
+    """Such as "1 step" and "2,000 steps"."""
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number:,} {noun}es" if noun.endswith("ch") else f"{number:,} {noun}s"
+
+
+def as_sentence(clause: str) -> str:
+    return f"{clause[0].upper()}{clause[1:]}."

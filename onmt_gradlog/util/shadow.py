@@ -2,21 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 
 @contextmanager
-def shadow(target: object, **attributes: Any) -> Iterator[None]:
+def shadow(target: object, **attributes: object) -> Iterator[None]:
     """Set attributes on one instance or module for the length of the block.
 
     This writes to `__dict__` directly, so `nn.Module` registers nothing.
     """
-    own = vars(target)
-    previous = {name: own[name] for name in attributes if name in own}
-    own.update(attributes)
+    current = vars(target)
+    previous = {name: current[name] for name in attributes if name in current}
+    current.update(attributes)
     try:
         yield
     finally:
         for name in attributes:
-            own.pop(name, None)
-        own.update(previous)
+            current.pop(name, None)
+        current.update(previous)
