@@ -1,72 +1,71 @@
-"""What a replay found, and how a finding tells it."""
+"""What a replay of a step found out about its lines and its modules."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-from torch import Tensor
-
+from ..datatypes.lines import Lines
 from ..datatypes.rows import Share
 from ..datatypes.states import Origin
-from ..util.messages import shortened
 
 NAMED_LINES = 5
-_SHOWN_OF_A_BATCH = 10
 
 
 class Suspect(NamedTuple):
+    """One row of a batch. Its numbers are NaN where they are unknown."""
+
     origin: Origin
     text: str
-    share: float
+    share: float = math.nan  # Of the step's gradient.
+    summed_loss: float = math.nan
+    tokens: int = 0
+    last_line: int | None = None  # If the row is a document of several lines.
+    position: str = ""  # Its place in the step, in words, for a row without an origin.
 
-    def __str__(self) -> str:
-        share = "" if math.isnan(self.share) else f"{self.share:.0%} "
-        where = f"{self.origin}: " if any(self.origin) else ""
-        sides = (shortened(side, 200) for side in self.text.split(" => ", 1))
-        return f"  {share}{where}{' => '.join(sides)}"
+
+def suspects_of(lines: Lines, micro_batch: int | None = None) -> list[Suspect]:
+    """`micro_batch` is the number, from 1, of the micro-batch that these lines make up."""
+    texts, last_lines = lines.all_texts(), lines.all_last_lines()
+    return [
+        Suspect(
+            origin,
+            texts[row],
+            summed_loss=float(lines.summed_losses[row]),
+            tokens=int(lines.tokens[row]),
+            last_line=last_lines[row],
+            position=f"micro-batch {micro_batch}, row {row}" if micro_batch else "",
+        )
+        for row, origin in enumerate(lines.origins)
+    ]
+
+
+def as_shares(suspects: Sequence[Suspect]) -> list[Share]:
+    """The first few suspects, for `finding.lines`."""
+    return [Share(*suspect.origin, suspect.share) for suspect in suspects[:NAMED_LINES]]
 
 
 @dataclass
 class Evidence:
+    """The result of one replay, on one rank or on all of them."""
+
     suspects: list[Suspect] = field(default_factory=list)
-    batch: list[Suspect] = field(default_factory=list)
+    batch: list[Suspect] = field(default_factory=list)  # Every row, suspect or not.
     culprit: str = ""  # The name of the first module to go bad.
     place: str = ""  # The same in words.
     caveats: list[str] = field(default_factory=list)
     failed: bool = False
 
     @classmethod
-    def of_all(cls, by_rank: Sequence["Evidence"]) -> "Evidence":
-        whole = cls(failed=any(own.failed for own in by_rank))
-        for rank, own in enumerate(by_rank):
-            whole.suspects += own.suspects
-            whole.batch += own.batch
-            whole.caveats += [caveat for caveat in own.caveats if caveat not in whole.caveats]
-            if own.place and not whole.place:
-                whole.culprit = own.culprit
-                whole.place = own.place + (f", on rank {rank}" if len(by_rank) > 1 else "")
+    def of_all_ranks(cls, by_rank: Sequence["Evidence"]) -> "Evidence":
+        """The suspects with the largest shares come first."""
+        whole = cls(failed=any(part.failed for part in by_rank))
+        for rank, part in enumerate(by_rank):
+            whole.suspects += part.suspects
+            whole.batch += part.batch
+            whole.caveats += [caveat for caveat in part.caveats if caveat not in whole.caveats]
+            if part.place and not whole.place:
+                whole.culprit = part.culprit
+                whole.place = f"{part.place}, on rank {rank}" if len(by_rank) > 1 else part.place
         whole.suspects.sort(key=lambda one: -math.inf if math.isnan(one.share) else -one.share)
         return whole
-
-    @property
-    def lines(self) -> list[Share]:
-        return [Share(*one.origin, one.share) for one in self.suspects[:NAMED_LINES]]
-
-    def listing(self, title: str) -> list[str]:
-        """The suspects under `title` or, if there is none, the start of the batch."""
-        if self.suspects:
-            everyone, limit = self.suspects, NAMED_LINES
-        else:
-            title, limit = "The batch:", _SHOWN_OF_A_BATCH
-            everyone = [one._replace(origin=Origin(None, None)) for one in self.batch]
-        rest = [f"  and {len(everyone) - limit:,} more"] * (len(everyone) > limit)
-        return [title, *map(str, everyone[:limit]), *rest] if everyone else []
-
-
-class Witness(Protocol):
-    """Can run this rank's part of a step again."""
-
-    def shares(self, gradients: Mapping[str, Tensor], norm: float) -> Evidence: ...
-
-    def fault(self, loss_scale: float) -> Evidence: ...

@@ -1,0 +1,115 @@
+"""What the rules are told: the facts of each step, and the events between steps."""
+
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
+from ..datatypes.measurements import Kind, Measurement
+from ..datatypes.rows import StepRow
+from .evidence import Evidence
+
+T = TypeVar("T")
+
+
+@dataclass
+class StepFacts:
+    """One step of training, or one traced checkpoint."""
+
+    row: StepRow
+    gradient_norms: Mapping[str, float]
+    # Whatever the quantities yielded at this step, and the evidence of a replay if there was one.
+    observations: Sequence[object] = ()
+
+    def get(self, wanted: type[T]) -> T | None:
+        for observation in self.observations:
+            if isinstance(observation, wanted):
+                return observation
+        return None
+
+    def values(self, kind: Kind, stat: str, level: str) -> dict[str, float] | None:
+        """One statistic by name, or None if this step did not sample that kind."""
+        for observation in self.observations:
+            if isinstance(observation, Measurement) and observation.kind is kind:
+                return observation.values(stat, level) if observation.rows else None
+        return None
+
+
+class AttentionPeak(NamedTuple):
+    """The source token of one sentence that gets the most attention, and its share of it."""
+
+    share: float
+    token: str
+
+
+class AttentionPeaks(NamedTuple):
+    """The peaks of the sampled sentences whose attention is spread the most, lowest first."""
+
+    peaks: Sequence[AttentionPeak]
+
+
+# Events
+
+
+@dataclass(frozen=True)
+class Fault:
+    """What is not finite at a step. With no bad value and a finite loss, it is no fault."""
+
+    bad_values: Mapping[str, int] = field(default_factory=dict)  # Their count, by parameter.
+    # A loss scaler causes bad values on purpose, to find its scale, and skips the step itself.
+    is_overflow: bool = False
+    loss_is_bad: bool = False  # No loss scale can cause that.
+    edits: Sequence[str] = ()  # The suspects, if the gradients were finite before the edits.
+
+
+class Action(enum.Enum):
+    """What the guard does with a step."""
+
+    UPDATE = enum.auto()
+    SKIP = enum.auto()
+    STOP = enum.auto()
+
+
+class Alarm(enum.Enum):
+    """Why a step with a fault deserves a finding."""
+
+    NEW_FAULT = enum.auto()
+    TOO_MANY_SKIPS = enum.auto()
+    SCALE_COLLAPSED = enum.auto()
+
+
+class NonFiniteStep(NamedTuple):
+    """The guard has met a fault that the user should hear of."""
+
+    row: StepRow
+    fault: Fault
+    action: Action
+    alarm: Alarm
+    skips: int  # In a row, with this step.
+    evidence: Evidence | None  # None if the step has no micro-batch that can be run again.
+
+
+class DroppedBatches(NamedTuple):
+    """The trainer ran out of memory, and went on without some of a step's batches."""
+
+    dropped: int
+    total: int
+    reached_backward: bool
+    made_update: bool
+
+
+class UntrainedParameters(NamedTuple):
+    """Trainable parameters that no optimizer moves."""
+
+    containers: Sequence[str]  # Plain lists or dicts that hide layers from torch.
+    names: Sequence[str]  # Parameters that torch knows of, and the optimizer does not.
+
+
+class Validation(NamedTuple):
+    """The scores on held-out data after a step."""
+
+    metrics: Mapping[str, float]
+
+
+class EndOfRun:
+    """The launch is over."""

@@ -1,0 +1,142 @@
+"""The rule `nonfinite`."""
+
+from collections import deque
+from collections.abc import Iterator
+
+from ...datatypes.measurements import GRAD, STATE, WEIGHT
+from ...datatypes.rows import Finding, StepRow
+from ...util.messages import as_sentence, counted, listed
+from ..evidence import Evidence
+from ..facts import Action, Alarm, Fault, NonFiniteStep, StepFacts
+from ..rule import Rule, RunContext
+
+
+class NonFinite(Rule):
+    """Fires when a gradient or the loss is NaN or infinite. A replay finds where that began."""
+
+    name = "nonfinite"
+    title = "A value became NaN or infinite"
+    repeats = True
+
+    ALARMS: tuple[Alarm, ...] = (Alarm.NEW_FAULT, Alarm.TOO_MANY_SKIPS)
+    # With fewer bad gradients than this, they say more than the module that the replay names.
+    MANY_PARAMETERS = 4
+
+    def __init__(self, run: RunContext) -> None:
+        super().__init__(run)
+        self._recent: deque[StepRow] = deque(maxlen=5)
+
+    def remember(self, row: StepRow) -> None:
+        self._recent.append(row)
+
+    def on_event(self, step: int, event: object) -> Iterator[Finding]:
+        if not isinstance(event, NonFiniteStep) or event.alarm not in self.ALARMS:
+            return
+        evidence = event.evidence or Evidence()
+        name, facts = self._what_went_bad(event.fault, event.evidence)
+        recent = ", ".join(f"{row.grad_norm:.3g} (step {row.step})" for row in self._recent)
+        # If most lines go bad alike, the fault lies in the weights, and no line is to blame.
+        guilty = evidence.suspects if 2 * len(evidence.suspects) <= len(evidence.batch) else []
+        names, noun = self.run.names, self.run.terms.row
+        if guilty:
+            cause = f"because of {names.in_a_sentence(guilty[0])}"
+            cure = f"Only some {noun}s are at fault: look at their content and their input vectors."
+            listing = names.listing(f"The {noun}s at fault", guilty)
+        else:
+            cause, cure = f"first in {name}", self._cure(event.fault, evidence)
+            listing = names.batch_listing(evidence.batch)
+        yield self.finding(
+            step,
+            name,
+            f"Values became NaN or infinite at step {step:,}, {cause}.",
+            *facts,
+            *evidence.caveats,
+            f"Recent gradient norms: {recent or 'none yet'}.",
+            f"{_outcome(event)} {cure}",
+            *listing,
+            lines=guilty,
+        )
+
+    def on_checkpoint(self, facts: StepFacts) -> Iterator[Finding]:
+        places = (
+            ("weights", WEIGHT, "parameter"),
+            ("states", STATE, "state"),
+            ("gradients", GRAD, "parameter"),
+        )
+        for what, kind, level in places:
+            counts = facts.values(kind, "nonfinite", level) or {}
+            if names := [name for name, count in counts.items() if count]:
+                yield self.finding(
+                    facts.row.step,
+                    names[0],
+                    f"This checkpoint has NaN or infinite {what}.",
+                    f"NaN or infinite values in these {what}: {listed(names)}. Go back to an "
+                    f"earlier checkpoint, and {self.advice.smaller_steps()}.",
+                )
+                return
+
+    def _what_went_bad(self, fault: Fault, evidence: Evidence | None) -> tuple[str, list[str]]:
+        """Returns the finding's name, and its first sentences."""
+        name, facts = next(iter(fault.bad_values), "loss"), []
+        if fault.bad_values:
+            counts = listed(f"{name} ({count:,})" for name, count in fault.bad_values.items())
+            facts.append(f"NaN or infinite gradient values in {counts}.")
+        if fault.loss_is_bad:
+            facts.append("The loss itself is not finite.")
+        if fault.edits:
+            facts.append(f"They were finite before the edits: look at {listed(fault.edits)}.")
+        elif evidence and evidence.place:
+            replayed = f"In a replay, the first to go bad was {evidence.place}."
+            if 0 < len(fault.bad_values) < self.MANY_PARAMETERS:
+                facts.append(replayed)
+            else:
+                name, facts = evidence.culprit, [replayed, *facts]
+        elif evidence and fault.bad_values and not evidence.failed:
+            facts.append(
+                "In a replay every module's forward and backward output was finite, so the fault "
+                "is in the gradient of these parameters themselves, in a hook on them, or in a "
+                "term of the loss beyond its criterion."
+            )
+        return name, facts
+
+    def _cure(self, fault: Fault, evidence: Evidence) -> str:
+        noun = self.run.terms.row
+        if fault.edits:
+            return "Mend the edit."
+        if len(evidence.suspects) > 1:
+            return (
+                f"Most {noun}s of the batch go bad alike, so the fault is in the weights or the "
+                f"model, and not in one {noun}. {as_sentence(self.advice.smaller_steps())}"
+            )
+        return (
+            "There is no evidence of the cause. If the norms above were growing, "
+            f"{self.advice.lower_rate()}. If not, look at the batch and at the model's code."
+        )
+
+
+def _outcome(event: NonFiniteStep) -> str:
+    """What becomes of the step and of the run."""
+    end = "training stops" if event.action is Action.STOP else "training goes on"
+    no_scale_helps = " No loss scale has helped: try fp32." if event.fault.is_overflow else ""
+    if event.alarm is Alarm.SCALE_COLLAPSED:
+        return (
+            f"The loss scale has fallen to {event.row.loss_scale / 2:.2g}, where fp16 gradients "
+            f"underflow to 0; {end}.{no_scale_helps}"
+        )
+    if event.alarm is Alarm.TOO_MANY_SKIPS:
+        skips = counted(event.skips, "step")
+        return (
+            f"The limit of gradlog_max_skips is reached, {skips} in a row; {end}.{no_scale_helps}"
+        )
+    if event.fault.is_overflow:
+        return (
+            "The loss scaler skips this step, so the weights are safe and training goes on. "
+            "But each such step halves the scale."
+        )
+    if not event.fault.bad_values:
+        return "The gradients are finite, so training goes on."
+    return {
+        Action.STOP: "Training stops; gradlog_on_nonfinite: skip would drop such steps.",
+        Action.SKIP: "This update is dropped, as later ones like it will be.",
+        Action.UPDATE: "Training goes on, so these values now reach the weights.",
+    }[event.action]
