@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..capture.layout import Layout
 from ..capture.parameters import Prefixes
 from ..datatypes.states import Sentence
-from ..store.launches import Source
+from ..datatypes.trainers import TrainerInfo
 from ..util.shadow import shadow
 
 GROUPS: Prefixes = {
@@ -35,17 +35,20 @@ class Example:
 class Batch:
     """One call of the model, with its token ids as (sentences, time) in any framework."""
 
-    native: Any
+    native: object  # The framework's own batch, which only its adapter looks into.
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     src: Tensor
     src_lengths: Tensor
     gold: Tensor  # What each position must predict. A view of the framework's own targets.
     offset: int = 0  # Where `gold` begins, if the decoder takes its targets in chunks.
+    rows: slice | None = None  # If this is only a part of `native`.
 
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """Each side's tokens by their id."""
+
     src: Sequence[str]
     tgt: Sequence[str]
     padding: int
@@ -89,16 +92,16 @@ class Prediction(Protocol):
 
 @dataclass
 class SoftmaxPrediction:
-    """That of an ordinary generator."""
+    """The prediction of an ordinary generator, which gives a score to each word."""
 
     features: Tensor
     gold: Tensor
     generator: nn.Module
     criterion: nn.Module
 
-    @cached_property
-    def scores(self) -> Tensor:
-        return self.generator(self.features.flatten(0, 1)).float()
+    def __post_init__(self) -> None:
+        # At once, while the caller's autocast is still on. The rest is fp32 in any case.
+        self.scores = self.generator(self.features.flatten(0, 1)).float()
 
     @cached_property
     def losses(self) -> Tensor:
@@ -132,6 +135,8 @@ class Splitter(Protocol):
 
 
 class Adapter(Protocol):
+    """A translation or language model of one framework, with its vocabulary and its loss."""
+
     model: nn.Module
     layout: Layout
     vocabulary: Vocabulary
@@ -151,11 +156,14 @@ class Adapter(Protocol):
     def batch(self, examples: Sequence[Example]) -> Batch:
         """The longest source comes first."""
 
+    def some_rows(self, batch: Batch, rows: slice) -> Batch:
+        """A call of the model on these rows alone."""
+
     def encode(self, batch: Batch) -> None:
         """Runs the encoder alone."""
 
-    def predict(self, batch: Batch, outputs: Any, sentences: int | None = None) -> Prediction:
-        """From what the model returned, for at least that many of the first sentences."""
+    def predict(self, batch: Batch, outputs: Any) -> Prediction:
+        """From what the model returned."""
 
     def translate(self, examples: Sequence[Example]) -> list[list[str]]:
         """As the framework's own command does by default, and without the end token."""
@@ -166,7 +174,7 @@ class Loaded(NamedTuple):
 
     adapter: Adapter
     step: int
-    source: Source
+    trainer: TrainerInfo
 
 
 def forward(adapter: Adapter, batch: Batch) -> Prediction:

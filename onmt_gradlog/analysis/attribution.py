@@ -14,8 +14,8 @@ from torch import Tensor
 
 from ..datatypes.states import ATTRIBUTION, ATTRIBUTION_ERROR, Sentence, StateKey
 from .adapter_protocol import Adapter, Example, Prediction, forward
-from .evaluation import batch_of, groups
-from .isolation import evaluating, states_only
+from .evaluation import batch_of, evaluating, groups
+from .isolation import states_only
 
 METHODS = {"saliency": [ATTRIBUTION], "integrated": [ATTRIBUTION, ATTRIBUTION_ERROR]}
 PATH_POINTS = 50

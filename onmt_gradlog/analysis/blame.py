@@ -1,11 +1,12 @@
 """Finds the first module whose forward or backward output is not finite."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 
 class Blame:
@@ -34,39 +35,31 @@ class Blame:
 
     def _enter(self, name: str, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         self._running.append(name)
+        place = f"the backward output of {self._labels[name]}"
 
-        def alias(tensor: Tensor) -> Tensor:
+        def with_hook(tensor: Tensor) -> Tensor:
             if not tensor.requires_grad:
                 return tensor
-            # The alias receives this module's share of the gradient, and no other's.
-            own = tensor.view_as(tensor)
-            own.register_hook(
-                partial(self.check, name, f"the backward output of {self._labels[name]}")
-            )
-            return own
+            # The alias receives this module's part of the gradient, and no other module's.
+            alias = tensor.view_as(tensor)
+            alias.register_hook(partial(self.check, name, place))
+            return alias
 
-        return _map_tensors(alias, args)
+        return tree_map_only(Tensor, with_hook, args)
 
-    def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
+    def _leave(self, name: str, module: nn.Module, args: object, output: object) -> None:
         self._running.pop()
-        caller, label = self._running[-1] if self._running else "loss", self._labels[name]
+        caller = self._running[-1] if self._running else "loss"
+        label = self._labels[name]
+        on_the_way_back = f"the backward pass of {self._labels[caller]}, on its way into {label}"
+        for tensor in tree_leaves(output):
+            if isinstance(tensor, Tensor):
+                self._check_output(name, f"the forward output of {label}", tensor)
+                if tensor.requires_grad:
+                    tensor.register_hook(partial(self.check, caller, on_the_way_back))
 
-        def inspect(tensor: Tensor) -> Tensor:
-            self.check(name, f"the forward output of {label}", tensor)
-            if tensor.requires_grad:
-                place = f"the backward pass of {self._labels[caller]}, on its way into {label}"
-                tensor.register_hook(partial(self.check, caller, place))
-            return tensor
-
-        _map_tensors(inspect, output)
-
-
-def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return function(value)
-    if isinstance(value, dict):
-        return {key: _map_tensors(function, item) for key, item in value.items()}
-    if isinstance(value, tuple | list):
-        items = [_map_tensors(function, item) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return value
+    def _check_output(self, name: str, place: str, tensor: Tensor) -> None:
+        """A tensor without a gradient may be an attention mask, in which -inf is meant."""
+        if not tensor.requires_grad and tensor.is_floating_point():
+            tensor = tensor.clamp(min=0)
+        self.check(name, place, tensor)

@@ -1,21 +1,33 @@
 """Eval-mode passes over given sentences: what probes, `trace` and `score` share."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 
+from ..capture.attention import unfused
 from ..capture.layout import Layout
 from ..capture.state_capture import Selection, StateCapture
 from ..datatypes.states import Sentence, StateKey
 from ..errors import UsageError
 from ..util.globs import chosen, matches
 from .adapter_protocol import Adapter, Batch, Example, Prediction, forward
-from .isolation import evaluating, states_only
+from .isolation import states_only, undisturbed_in_eval_mode
 
 BATCH_TOKENS = 1024
+
+
+@contextmanager
+def evaluating(adapter: Adapter) -> Iterator[None]:
+    """Eval mode in which a backward pass still works, and which leaves no trace."""
+    with (
+        undisturbed_in_eval_mode(adapter.model),
+        unfused(adapter.layout.attentions),
+        adapter.plain_kernels(),
+    ):
+        yield
 
 
 def choose_states(

@@ -6,26 +6,35 @@ second backward pass, and no code for any type of layer.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
 
-from ..capture.attention import unfused
 from ..util.shadow import shadow
-from .adapter_protocol import Adapter
 
 
 @contextmanager
-def twice_differentiable(adapter: Adapter) -> Iterator[None]:
-    """Run the forward pass and `inner_products` inside this."""
-    with unfused(adapter.layout.attentions), torch.enable_grad(), ExitStack() as undo:
+def twice_differentiable(model: nn.Module) -> Iterator[None]:
+    """Run the forward pass and `inner_products` inside this.
+
+    cuDNN's RNNs, fused attention and sparse embeddings have no second derivative.
+    """
+    with torch.enable_grad(), _plain_attention(), ExitStack() as undo:
         undo.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
         torch.backends.cudnn.enabled = False
-        for module in adapter.model.modules():
+        for module in model.modules():
             if isinstance(module, nn.Embedding):
                 undo.enter_context(shadow(module, sparse=False))
         yield
+
+
+def _plain_attention() -> AbstractContextManager[object]:
+    try:
+        from torch.nn.attention import SDPBackend, sdpa_kernel
+    except ImportError:  # Before torch 2.3.
+        return torch.backends.cuda.sdp_kernel(enable_flash=False, enable_mem_efficient=False)
+    return sdpa_kernel(SDPBackend.MATH)
 
 
 def inner_products(
@@ -36,10 +45,9 @@ def inner_products(
     gradients = torch.autograd.grad(
         losses, parameters, weights, create_graph=True, allow_unused=True
     )
-    used = [
-        (gradient, own.to_dense() if norm == 1 else own.to_dense() / norm)
-        for gradient, own in zip(gradients, direction, strict=True)
-        if gradient is not None and gradient.requires_grad
-    ]
-    outputs, tangents = zip(*used, strict=True)
+    outputs, tangents = [], []
+    for gradient, part in zip(gradients, direction, strict=True):
+        if gradient is not None and gradient.requires_grad:
+            outputs.append(gradient)
+            tangents.append(part.to_dense() if norm == 1 else part.to_dense() / norm)
     return torch.autograd.grad(outputs, weights, tangents)[0]

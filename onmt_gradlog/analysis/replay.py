@@ -1,125 +1,141 @@
-"""Runs a training step's passes again, with their dropout, to find the lines that did it."""
+"""Runs a training step's passes again, with their dropout, to find the rows that did it."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from ..capture.layout import Layout, Signal
-from ..capture.parameters import Parameters
-from ..capture.state_capture import Selection, StateCapture
-from ..datatypes.states import Origin
-from ..diagnose.evidence import Evidence, Suspect
+from ..diagnose.evidence import Evidence, Suspect, suspects_of
+from ..measure.values import device_of
 from ..util.messages import describe_error
-from ..util.shadow import shadow
-from .adapter_protocol import Adapter, Batch, forward
 from .blame import Blame
 from .inner_products import inner_products, twice_differentiable
 from .isolation import states_only, undisturbed
+from .lookups import noting_lookups, row_inputs
+from .micro_batch import ALL_ROWS, CannotRunAgain, MicroBatch
+
+T = TypeVar("T")
+
+_SUM_TOLERANCE = 0.02
 
 
-@dataclass(frozen=True)
-class Pass:
-    """All that it takes to repeat one call of the model in training."""
-
-    native: Any
-    batch: Callable[[], Batch]  # Most passes are never looked at again.
-    origins: Callable[[], Sequence[Origin] | None]
-    decoder_state: dict[str, Any]
-    rewind: Callable[[], None]
-    autocast: Callable[[], AbstractContextManager[Any]]
-
-
-@dataclass(frozen=True)
 class Replay:
-    """Of this rank's passes. It changes nothing, and a failure is only a caveat."""
+    """Of this rank's micro-batches. It changes nothing, and a failure is only a caveat."""
 
-    adapter: Adapter
-    parameters: Parameters
-    passes: Sequence[Pass]
-    divisor: float  # What the summed loss was divided by, on its way to `grad`.
+    def __init__(self, model: nn.Module, micro_batches: Sequence[MicroBatch]) -> None:
+        self._model = model
+        self._micro_batches = micro_batches
+        self._evidence = Evidence(caveats=list(_known_caveats(model)))
 
-    def shares(self, gradients: Mapping[str, Tensor], norm: float) -> Evidence:
-        """Each sentence's ⟨gᵢ, G⟩ / ‖G‖². One pass at a time bounds the memory."""
-        params = [self.parameters.tensors[name] for name in gradients]
-        suspects: dict[tuple[int, int], Suspect] = {}
-        evidence = self._evidence()
-        with _as_caveat(evidence):
-            for one in self.passes:
-                with self._again(one) as batch, twice_differentiable(self.adapter):
-                    with one.autocast():
-                        losses = forward(self.adapter, batch).sentence_losses
-                    found = inner_products(losses, params, list(gradients.values()), norm)
-                for row, suspect in enumerate(self._suspects(one, found.tolist())):
-                    # The chunks of one sentence add up.
-                    own = suspects.setdefault((id(one.native), row), suspect._replace(share=0.0))
-                    share = own.share + suspect.share / norm / self.divisor
-                    suspects[id(one.native), row] = own._replace(share=share)
-            evidence.suspects = list(suspects.values())
-        return evidence
+    def shares(
+        self, parameters: Sequence[Tensor], gradients: Sequence[Tensor], norm: float
+    ) -> Evidence:
+        """Each row's ⟨gᵢ, G⟩ / ‖G‖², where G is `gradients` and gᵢ is the row's part of it."""
+
+        def shares_of(micro_batch: MicroBatch, rows: slice) -> list[float]:
+            with undisturbed(self._model), twice_differentiable(self._model):
+                losses = micro_batch.run_again(rows).losses
+                return (inner_products(losses, parameters, gradients, norm) / norm).tolist()
+
+        with self._failure_as_caveat():
+            suspects = []
+            for micro_batch, rows in self._with_rows():
+                shares = self._in_slices(partial(shares_of, micro_batch), len(rows))
+                suspects += [row._replace(share=s) for row, s in zip(rows, shares, strict=True)]
+            self._evidence.suspects = suspects
+        return self._evidence
 
     def fault(self, loss_scale: float) -> Evidence:
-        """The first module to go bad, and the sentences whose own loss or gradient does."""
-        evidence = self._evidence()
-        with _as_caveat(evidence):
-            for one in self.passes:
-                everyone = self._suspects(one, None)
-                evidence.batch += everyone
-                blame, bad = self._blame(one, loss_scale)
-                evidence.suspects += [s for s, own in zip(everyone, bad, strict=True) if own]
-                if blame.place and not evidence.place:
-                    evidence.place, evidence.culprit = blame.place, blame.culprit
-        return evidence
+        """The first module to go bad, and the rows whose own loss or gradient does."""
+        with self._failure_as_caveat():
+            for micro_batch, rows in self._with_rows():
+                are_bad = self._in_slices(partial(self._blame, micro_batch, loss_scale), len(rows))
+                self._evidence.suspects += [r for r, bad in zip(rows, are_bad, strict=True) if bad]
+        return self._evidence
 
-    def _blame(self, one: Pass, loss_scale: float) -> tuple[Blame, list[bool]]:
-        blame, capture = Blame(self.adapter.model), _at_embeddings(self.adapter.layout)
-        with self._again(one) as batch, states_only(self.adapter.model):
-            with blame.attached(), capture.attached(), one.autocast():
-                losses = forward(self.adapter, batch).sentence_losses
-            blame.check("loss", "the loss", losses.sum())
-            (losses.sum() * (loss_scale / self.divisor)).backward()
-        # Sentences do not mix, so a bad gradient anywhere in one arrives at its own embeddings.
-        bad = ~losses.isfinite()
-        for kept in (*capture.tape.values.values(), *capture.tape.gradients.values()):
-            bad |= ~kept.flatten(1).isfinite().all(dim=1)
-        return blame, bad.tolist()
+    def _with_rows(self) -> list[tuple[MicroBatch, list[Suspect]]]:
+        named = [
+            (micro_batch, suspects_of(micro_batch.lines(), number))
+            for number, micro_batch in enumerate(self._micro_batches, 1)
+        ]
+        self._evidence.batch = [row for _, rows in named for row in rows]
+        return named
+
+    def _blame(self, micro_batch: MicroBatch, loss_scale: float, rows: slice) -> list[bool]:
+        """Notes the first module to go bad, and returns for each row whether it does."""
+        model, blame = self._model, Blame(self._model)
+        with undisturbed(model), states_only(model):
+            with noting_lookups(model) as lookups, blame.attached():
+                rerun = micro_batch.run_again(rows)
+                losses = rerun.losses
+            blame.check("loss", "the loss", losses)
+            inputs = row_inputs(lookups, rerun)
+            for given in inputs:
+                given.tensor.retain_grad()
+            if losses.requires_grad:
+                (losses.sum() * loss_scale).backward()
+        if blame.place and not self._evidence.place:
+            self._evidence.place, self._evidence.culprit = blame.place, blame.culprit
+
+        # Rows do not mix, so a bad gradient anywhere in one arrives at that row's own inputs.
+        is_bad = ~losses.isfinite()
+        for tensor, axis in inputs:
+            for values in (tensor, tensor.grad):
+                if values is not None:
+                    by_row = values.movedim(axis, 0).reshape(len(losses), -1)
+                    is_bad |= ~by_row.isfinite().all(dim=1)
+        return is_bad.tolist()
+
+    def _in_slices(self, work: Callable[[slice], list[T]], rows: int) -> list[T]:
+        """A replay needs more memory than training. If that runs out, it takes fewer rows."""
+        size = rows
+        while True:
+            try:
+                if size == rows:
+                    return work(ALL_ROWS)
+                starts = range(0, rows, size)
+                return [value for start in starts for value in work(slice(start, start + size))]
+            except (RuntimeError, MemoryError) as error:
+                if size == 1 or not _is_lack_of_memory(error):
+                    raise
+            size = (size + 1) // 2
 
     @contextmanager
-    def _again(self, one: Pass) -> Iterator[Batch]:
-        model: Any = self.adapter.model
-        with undisturbed(model), shadow(model.decoder, state=dict(one.decoder_state)):
-            one.rewind()
-            with self.adapter.plain_kernels():
-                yield one.batch()
-
-    def _suspects(self, one: Pass, shares: list[float] | None) -> list[Suspect]:
-        sentences = self.adapter.vocabulary.sentences(one.batch())
-        origins = one.origins() or [Origin(None, None)] * len(sentences)
-        rows = zip(origins, sentences, shares or [math.nan] * len(sentences), strict=True)
-        return [Suspect(origin, sentence.text, share) for origin, sentence, share in rows]
-
-    def _evidence(self) -> Evidence:
-        rnns = (m for m in self.adapter.model.modules() if isinstance(m, nn.RNNBase))
-        uses_cudnn = self.parameters.device.type == "cuda" and torch.backends.cudnn.enabled
-        if uses_cudnn and any(rnn.dropout and rnn.num_layers > 1 for rnn in rnns):
-            return Evidence(caveats=["The dropout inside cuDNN's RNN could not be replayed."])
-        return Evidence()
+    def _failure_as_caveat(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            reason = str(error) if isinstance(error, CannotRunAgain) else describe_error(error)
+            self._evidence.caveats.append(f"The step could not be replayed ({reason}).")
+            self._evidence.failed = True
 
 
-@contextmanager
-def _as_caveat(evidence: Evidence) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # The diagnosis must not get in the way of the verdict.
-        evidence.caveats.append(f"The step could not be replayed ({describe_error(error)}).")
-        evidence.failed = True
+def check_shares(evidence: Evidence, must_add_up: bool) -> None:
+    """The shares of all the ranks add up to 1 if the replay was exact. If not, this says so."""
+    total = sum(suspect.share for suspect in evidence.suspects)
+    if evidence.failed:
+        evidence.suspects = []
+    elif evidence.suspects and not abs(total - 1) < _SUM_TOLERANCE:
+        result = "they name no sample" if must_add_up else "they are approximate"
+        evidence.caveats.append(
+            f"The shares add up to {total:.0%} and not to 100%, so {result}: the dropout could "
+            "not be replayed, or the loss has terms that belong to no single row."
+        )
+        if must_add_up:
+            evidence.suspects = []
 
 
-def _at_embeddings(layout: Layout) -> StateCapture:
-    values = [p for p in layout.parts if isinstance(p, Signal) and p.key.signal == "embedding"]
-    both = Layout([*values, *(Signal(s.key._replace(signal="dh"), s.site) for s in values)])
-    return StateCapture(Selection(both, both.offered()), None)
+def _is_lack_of_memory(error: Exception) -> bool:
+    if isinstance(error, MemoryError | torch.cuda.OutOfMemoryError):
+        return True
+    return any(words in str(error) for words in ("out of memory", "allocate memory", "bad_alloc"))
+
+
+def _known_caveats(model: nn.Module) -> Iterator[str]:
+    if device_of(model).type == "cuda" and torch.backends.cudnn.enabled:
+        rnns = (module for module in model.modules() if isinstance(module, nn.RNNBase))
+        if any(rnn.dropout and rnn.num_layers > 1 for rnn in rnns):
+            yield "The dropout inside cuDNN's RNN could not be replayed."

@@ -14,10 +14,9 @@ from ..errors import UsageError
 from ..measure.statistics import dots, norms
 from ..util.ranks import Ranks
 from .adapter_protocol import Adapter, Example, forward
-from .evaluation import batch_of, groups
+from .evaluation import batch_of, evaluating, groups
 from .examples import Corpus, Pair, Tokenizer, TooLong
 from .inner_products import inner_products, twice_differentiable
-from .isolation import evaluating
 
 
 @dataclass
@@ -65,7 +64,7 @@ class Scorer:
             if self._direction:
                 score.influence = float(dots(gradient, self._direction).sum())
         elif self._direction:
-            with twice_differentiable(self._adapter):
+            with twice_differentiable(self._adapter.model):
                 losses = forward(self._adapter, batch).sentence_losses
                 products = inner_products(losses, self._parameters, self._direction)
             for score, product in zip(scores, products.tolist(), strict=True):
