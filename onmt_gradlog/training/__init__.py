@@ -1,1 +1,1 @@
-"""One optimizer step: the recorder, its quantities, the schedule and the guard."""
+"""One optimizer step in any trainer: the recorder, the step, the guard and the quantities."""

@@ -1,132 +1,106 @@
-"""What happens at a step whose gradients, or whose loss, are not finite."""
+"""Finds gradients that are not finite, and decides what becomes of such a step."""
 
-import enum
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from typing import NamedTuple
 
-from ..datatypes.rows import Finding, StepRow
-from ..diagnose.advice import Advice
-from ..diagnose.evidence import Evidence
-from ..util.messages import listed
+import numpy as np
+import torch
+from torch import Tensor
 
-SMALLEST_SCALE = 1e-4  # Where fairseq gives up too.
-QUIET_STEPS = 100  # After a finding of a bad loss, which does not end a run and can recur.
-MANY_PARAMETERS = 4
+from ..datatypes.rows import StepRow
+from ..diagnose.facts import Action, Alarm, Fault
+from ..measure.statistics import norms
+from ..measure.summaries import Norms
+from ..util.messages import logger
+
+SMALLEST_SCALE = 1e-4  # fairseq gives up here too.
+# A non-finite loss need not end a run, and so can recur. It gets one finding in this many steps.
+QUIET_STEPS = 100
+
+_ACTIONS = {"stop": Action.STOP, "skip": Action.SKIP, "continue": Action.UPDATE}
 
 
-class Verdict(enum.Enum):
-    UPDATE = enum.auto()
-    SKIP = enum.auto()
-    STOP = enum.auto()
+def checked_norms(tensors: Mapping[str, Tensor]) -> Norms:
+    """The guard must work even when our kernels do not, so this falls back to plain torch."""
+    try:
+        return norms(list(tensors.values()))
+    except Exception:
+        logger.debug("gradlog's kernel failed, so the guard uses plain torch", exc_info=True)
+    found = [_plain_norm(tensor) for tensor in tensors.values()]
+    return Norms(*np.array(found, float).reshape(-1, 2).T)
 
 
-@dataclass(frozen=True)
-class Fault:
-    hit: Mapping[str, int]  # For each parameter, how many of its values are not finite.
-    # A loss scaler causes these on purpose, to find its scale, and skips the step itself.
-    overflow: bool = False
-    loss_is_bad: bool = False  # No scale can cause that.
-    edits: Sequence[str] = ()  # The suspects, if the gradients were finite before the edits.
+def _plain_norm(tensor: Tensor) -> tuple[float, int]:
+    """On the host, since it may be the device's memory that has run out."""
+    values = tensor.detach().cpu().to_dense().abs().double()
+    is_finite = values.isfinite()
+    return float(torch.linalg.vector_norm(values[is_finite])), int((~is_finite).sum())
+
+
+def bad_values(tensors: Mapping[str, Tensor], found: Norms | None = None) -> dict[str, int]:
+    """The tensors that have NaN or infinite values, with the count of those."""
+    counts = (found or checked_norms(tensors)).nonfinite
+    if not counts.any():
+        return {}
+    return {name: int(count) for name, count in zip(tensors, counts, strict=True) if count}
+
+
+class Decision(NamedTuple):
+    """What becomes of a step, and why the user should hear of it, if they should."""
+
+    action: Action
+    alarm: Alarm | None
 
 
 class Guard:
-    """It depends only on what the ranks agree on, so they all reach the same verdicts."""
+    """It depends only on what the ranks agree on, so they all decide alike."""
 
-    def __init__(self, policy: str, max_skips: int, advice: Advice) -> None:
-        self._policy = policy
+    def __init__(self, policy: str, max_skips: int) -> None:
+        self._policy = _ACTIONS[policy]
         self._max_skips = max_skips
-        self._advice = advice
-        self._skips = 0
-        self._reported = self._collapsed = False
-        self._quiet_until = 0
-        self._recent: deque[tuple[float, int]] = deque(maxlen=5)
+        self.skips = 0  # In a row.
+        self._has_reported_gradients = False
+        self._has_reported_collapse = False
+        self._next_loss_report = 0
 
-    def passed(self, row: StepRow) -> None:
-        self._skips = 0
-        self._recent.append((row.grad_norm, row.step))
+    def passed(self) -> None:
+        """Call after a step that was finite and made an update."""
+        self.skips = 0
 
-    def judge(
-        self, row: StepRow, fault: Fault, explain: Callable[[], Evidence | None]
-    ) -> tuple[Verdict, Finding | None]:
-        """`explain` is slow, so it is called only for a finding."""
-        verdict = Verdict.SKIP if fault.hit else Verdict.UPDATE
-        if fault.hit and not fault.overflow:
-            verdict = {"stop": Verdict.STOP, "continue": Verdict.UPDATE}.get(self._policy, verdict)
-        self._skips += verdict is Verdict.SKIP
-        at_limit = verdict is Verdict.SKIP and self._skips == self._max_skips
-        # The scaler is about to halve it.
-        collapses = fault.overflow and row.loss_scale < 2 * SMALLEST_SCALE and not self._collapsed
-        if (at_limit or collapses) and self._policy != "continue":
-            verdict = Verdict.STOP
+    def judge(self, row: StepRow, fault: Fault) -> Decision:
+        action = self._usual_action(fault)
+        if action is Action.SKIP:
+            self.skips += 1
+        is_new = self._note_fault(row.step, fault)
+        if alarm := self._note_dead_end(row, fault, action):
+            may_stop = self._policy is not Action.UPDATE
+            return Decision(Action.STOP if may_stop else action, alarm)
+        return Decision(action, Alarm.NEW_FAULT if is_new else None)
 
-        if fault.hit and not fault.overflow:
-            is_news, self._reported = not self._reported, True
-        elif is_news := fault.loss_is_bad and row.step >= self._quiet_until:
-            self._quiet_until = row.step + QUIET_STEPS
-        if not (is_news or at_limit or collapses):
-            return verdict, None
-        self._collapsed |= collapses
-        outcome = self._outcome(row, verdict, fault, at_limit, collapses)
-        evidence = None if fault.edits else explain()
-        rule = "scale_collapse" if collapses else "nonfinite"
-        return verdict, self._finding(rule, row.step, fault, evidence, outcome)
+    def _usual_action(self, fault: Fault) -> Action:
+        if not fault.bad_values:
+            return Action.UPDATE
+        if fault.is_overflow:
+            return Action.SKIP  # The loss scaler skips it in any case.
+        return self._policy
 
-    def _finding(
-        self, rule: str, step: int, fault: Fault, evidence: Evidence | None, outcome: str
-    ) -> Finding:
-        name, facts = next(iter(fault.hit), "loss"), []
-        if fault.hit:
-            hit = listed(f"{name} ({count:,})" for name, count in fault.hit.items())
-            facts.append(f"NaN or infinite gradient values in {hit}.")
-        if fault.loss_is_bad:
-            facts.append("The loss itself is not finite.")
-        if fault.edits:
-            facts.append(f"They were finite before the edits: look at {listed(fault.edits)}.")
-        elif evidence and evidence.place:
-            leads = not 0 < len(fault.hit) < MANY_PARAMETERS
-            name = evidence.culprit if leads else name
-            origin = f"In a replay, the first to go bad was {evidence.place}."
-            facts.insert(0 if leads else len(facts), origin)
-        elif evidence and fault.hit and not evidence.failed:
-            facts.append(
-                "In a replay every module's forward and backward output was finite, so the fault "
-                "is in the gradient of these parameters themselves, in a hook on them, or in a "
-                "term of the loss beyond its criterion."
-            )
-        evidence = evidence or Evidence()
-        recent = ", ".join(f"{norm:.3g} (step {step})" for norm, step in self._recent)
-        facts += [*evidence.caveats, f"Recent gradient norms: {recent or 'none yet'}."]
-        if 0 < 2 * len(evidence.suspects) <= len(evidence.batch):
-            cure = "Only some lines are at fault: look at their text and their word vectors."
-        else:
-            cure = f"Check the batch for bad data, and {self._advice.smaller_steps()}."
-        facts += [f"{outcome} {cure}", *evidence.listing("The lines at fault:")]
-        return Finding(rule, step, name, "\n".join(facts), evidence.lines)
+    def _note_fault(self, step: int, fault: Fault) -> bool:
+        """Returns whether the user has yet to hear of a fault like this. An overflow is none."""
+        if fault.bad_values and not fault.is_overflow:
+            is_new = not self._has_reported_gradients
+            self._has_reported_gradients = True
+            return is_new
+        if fault.loss_is_bad and step >= self._next_loss_report:
+            self._next_loss_report = step + QUIET_STEPS
+            return True
+        return False
 
-    def _outcome(
-        self, row: StepRow, verdict: Verdict, fault: Fault, at_limit: bool, collapses: bool
-    ) -> str:
-        end = "training stops" if verdict is Verdict.STOP else "training goes on"
-        no_scale = " No loss scale has helped: try fp32." * fault.overflow
-        if collapses:
-            return (
-                f"The loss scale has fallen to {row.loss_scale / 2:.2g}, where fp16 gradients "
-                f"underflow to 0; {end}.{no_scale}"
-            )
-        if at_limit:
-            return (
-                f"{self._skips} steps in a row were skipped (gradlog_max_skips); {end}.{no_scale}"
-            )
-        if fault.overflow:
-            return (
-                "The loss scaler skips this step, so the weights are safe and training goes on. "
-                "But each such step halves the scale."
-            )
-        if not fault.hit:
-            return "The gradients are finite, so training goes on."
-        return {
-            Verdict.STOP: "Training stops; gradlog_on_nonfinite: skip would drop such steps.",
-            Verdict.SKIP: "This update is dropped, as later ones like it will be.",
-            Verdict.UPDATE: "Training goes on, so these values now reach the weights.",
-        }[verdict]
+    def _note_dead_end(self, row: StepRow, fault: Fault, action: Action) -> Alarm | None:
+        """Skipping cannot go on for ever. This returns the limit that has now been reached."""
+        next_scale = row.loss_scale / 2  # The scaler is about to halve it.
+        if fault.is_overflow and next_scale < SMALLEST_SCALE and not self._has_reported_collapse:
+            self._has_reported_collapse = True
+            return Alarm.SCALE_COLLAPSED
+        if action is Action.SKIP and self.skips == self._max_skips:
+            return Alarm.TOO_MANY_SKIPS
+        return None

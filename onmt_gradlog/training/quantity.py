@@ -1,19 +1,39 @@
-"""What a quantity is: the events of a step that it receives, and what it sees in them."""
+"""What a quantity is, and what it sees of the run and of each step."""
 
-# ruff: noqa: B027 (a quantity overrides only the events that it needs)
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple
 
+from numpy import ndarray
 from torch import Tensor
 
-from ..capture.clipping import ClipLedger
-from ..datatypes.rows import Finding, StepRow
-from ..datatypes.states import Origin, Sentence
-from ..diagnose.evidence import Witness
+from ..analysis.micro_batch import MicroBatch
+from ..capture.parameters import Parameters
+from ..datatypes.measurements import Kind, Measurement
+from ..datatypes.rows import StepRow
 from ..measure.summaries import Norms, Summaries
-from ..store.writer import RunWriter
-from .schedule import Due
+from ..options import Options
+from .schedule import Due, Interval, Schedule
+from .selected_parameters import SelectedParameters
+
+# What a quantity yields. Every rule sees it. The run folder keeps it if it is a `Measurement`,
+# the `Lines` of a step, or one of the types in `datatypes/outputs.py`.
+Outputs = Iterable[object]
+# What one rank has found, in a form that can be joined with the other ranks'.
+LocalSummary = Summaries | ndarray
+
+
+@dataclass
+class Setup:
+    """What every quantity knows of the run."""
+
+    options: Options
+    parameters: Parameters
+    selected: SelectedParameters
+    schedule: Schedule
+    # The types of observation that a rule has asked for. A quantity removes what it delivers.
+    requests: set[type] = field(default_factory=set)
 
 
 @dataclass
@@ -22,48 +42,103 @@ class Passes:
 
     is_scaled: bool = False  # A loss scaler is at work.
     loss_is_bad: bool = False
-    sentences: Callable[[], Sequence[Sentence]] = list
-    origins: Callable[[], Sequence[Origin]] = list
-    witness: Witness | None = None
+    micro_batches: Sequence[MicroBatch] = ()
+    # True where a replay infers each row's part of the loss, so that only an exact one counts.
+    shares_must_add_up: bool = False
+
+
+class Clipping(NamedTuple):
+    """One call that multiplied the gradients of these parameters by one factor."""
+
+    parameters: Sequence[Tensor]
+    factor: float
 
 
 @dataclass
-class Sample:
-    """What the quantities see of a step, and what they leave for its end."""
+class StepContext:
+    """One step, as the quantities see it while it is made."""
 
     row: StepRow
     due: Due
-    next_due: Due
     passes: Passes
-    gradients: dict[str, Tensor]  # Free of loss scaling. They change as the step goes on.
-    norms: Norms  # Of `grad`.
-    summaries: Summaries | None  # The same read of `grad`, in full, if that was wanted.
+    gradients: dict[str, Tensor]  # Free of loss scaling. Edits and clipping change them.
+    norms: Norms | None = None  # Of `grad`. Always known from `on_gradients` on.
     is_healthy: bool = False  # Finite, and applied. Known from `before_update` on.
-    ledger: ClipLedger | None = None  # Is told of each clipping.
-    overview: dict[str, float] = field(default_factory=dict)
-    findings: list[Finding] = field(default_factory=list)
+    clippings: list[Clipping] = field(default_factory=list)
+    updates: Mapping[str, Tensor] | None = None  # Kept in `after_update`, if cosines need them.
+    # The first stage of measuring puts this rank's summaries here. The second replaces them by
+    # those of the whole model, and keeps each rank's own in `of_ranks`.
+    summaries: dict[str, LocalSummary] = field(default_factory=dict)
+    of_ranks: Sequence[Mapping[str, LocalSummary]] = ()
+    observations: list[object] = field(default_factory=list)  # What has been yielded so far.
+    overview: dict[str, float] = field(default_factory=dict)  # More curves for TensorBoard's top.
+
+    def summary(self, key: str) -> Summaries:
+        found = self.summaries[key]
+        assert isinstance(found, Summaries)
+        return found
+
+    def measurement(self, kind: Kind) -> Measurement | None:
+        for found in self.observations:
+            if isinstance(found, Measurement) and found.kind is kind:
+                return found
+        return None
 
 
-class Quantity(ABC):
-    """Something recorded. It receives these events, in this order, of each step where it is due.
+class Quantity:
+    """Something that is measured during training.
 
-    A failure in one costs that quantity its sample, and nothing else.
+    At each step where it is due, its methods from `hook_forward` to `measurements` are called in
+    the order below. It overrides those that it needs. If one raises, this quantity loses that
+    step's sample, and nothing else happens.
     """
 
-    name: str  # For messages.
+    name: ClassVar[str]  # For messages.
+    kinds: ClassVar[tuple[Kind, ...]] = ()  # The tables that it fills, with their columns.
+    switch: ClassVar[str | None] = None  # The option that turns it on. None means any.
+    intervals: ClassVar[tuple[Interval, ...]] = ()  # None of them means every step.
 
-    @abstractmethod
-    def is_due(self, sample: Sample) -> bool:
-        """Whether it wants the events of this step."""
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
 
-    def on_gradients(self, sample: Sample, writer: RunWriter) -> None:
-        """Before edits and clipping. This is the only event of a step that stops the run."""
+    @property
+    def needs_every_rank(self) -> bool:
+        """Whether the other ranks summarise too. `is_due` must then be the same on all."""
+        return False
 
-    def before_update(self, sample: Sample, writer: RunWriter) -> None:
+    def is_due(self, step: int, due: Due) -> bool:
+        return not self.intervals or any(getattr(due, name) for name in self.intervals)
+
+    def size(self) -> Mapping[Interval, int] | None:
+        """The bytes that it writes when each interval fires, or None until it can tell."""
+        return {}
+
+    def hook_forward(self, hooks: ExitStack) -> None:
+        """Called before a forward pass. What it enters into `hooks` lasts through the loss.
+
+        A hook runs inside the trainer's own pass, so wrap it in an `ErrorTrap`.
+        """
+
+    def read_gradients(self, step: StepContext) -> Outputs:
+        """Called before the guard. If this sets `step.norms`, the guard need not read again."""
+        return ()
+
+    def on_gradients(self, step: StepContext) -> Outputs:
+        """Called before edits and clipping, even at a step that will stop the run."""
+        return ()
+
+    def before_update(self, step: StepContext) -> Outputs:
         """The weights have not moved yet."""
+        return ()
 
-    def on_applied(self, sample: Sample, writer: RunWriter) -> None:
-        """The gradients are as the optimizer will consume them. Not in a skipped step."""
+    def on_applied(self, step: StepContext) -> Outputs:
+        """The gradients are as the optimizer will use them. Not called at a skipped step."""
+        return ()
 
-    def after_update(self, sample: Sample, writer: RunWriter) -> None:
+    def after_update(self, step: StepContext) -> Outputs:
         """The weights have moved, unless the step was skipped."""
+        return ()
+
+    def measurements(self, step: StepContext) -> Outputs:
+        """Called last, on the writing rank, when `step.summaries` cover the whole model."""
+        return ()

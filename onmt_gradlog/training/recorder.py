@@ -1,45 +1,46 @@
-"""A run's recorder: what lasts from one step to the next. It knows no framework.
+"""A run's recorder: all that lasts from one step to the next. It knows no trainer.
 
 An adapter drives each step like this, with gradients that are free of loss scaling:
 
+    with recorder.forward_hooks(step_number):
+        ...                                     # the forward pass and the loss
     with recorder.step(row, passes) as step:    # reads `grad`, guards it and runs the edits
         if step.proceeds:
             step.clip(params, max_norm)
             step.consume()                      # reads `applied_grad`
             optimizer.step()
-                                                # reads `update` and writes the step's row
+                                                # reads `update` and writes the step
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
 
 from ..capture.parameters import Parameters
 from ..datatypes.rows import StepRow
-from ..diagnose.advice import Advice
-from ..diagnose.parameter_rules import ParameterRules
-from ..diagnose.step_rules import StepRules
+from ..datatypes.trainers import TrainerInfo
+from ..diagnose.facts import EndOfRun, Validation
+from ..diagnose.rule import RunContext
 from ..edits.pipeline import Pipeline
 from ..edits.spec import parse_edits
 from ..errors import RunError, UsageError
-from ..options import Options
-from ..store import launches
+from ..options import OPEN_ENDED_STEPS, Options
+from ..store import findings, launches
 from ..store.writer import RunWriter
 from ..util.messages import logger
 from ..util.ranks import Ranks
-from .failure_boundary import Record
-from .forecast import log_destination
+from .destination import Destination
+from .diagnosis import Diagnosis
+from .failure_boundary import FailureBoundary
+from .forecast import Forecast
 from .guard import Guard
-from .quantities.cosines import GradientCopy
-from .quantities.gradients import Gradients
-from .quantities.hidden_states import Sentences
-from .quantities.lines import Origins
-from .quantities.updates import Updates
-from .quantity import Passes, Quantity
+from .measuring import Measuring
+from .quantities import QUANTITIES
+from .quantity import Passes, Quantity, Setup
 from .schedule import Schedule
-from .selected_parameters import Chosen
-from .step import Step
+from .selected_parameters import SelectedParameters
+from .step import Step, StepTools
 
 
 class Recorder:
@@ -49,42 +50,62 @@ class Recorder:
         self,
         options: Options,
         parameters: Parameters,
-        source: launches.Source,
-        first_step: int,
+        trainer: TrainerInfo,
         ranks: Ranks,
-        never_used: Iterable[str] = (),
+        first_step: int,
+        last_step: int | None = None,
+        never_used: Sequence[str] = (),
     ) -> None:
-        """Checks the options against the model, and touches no file of the run."""
-        problems = parameters.unmatched("gradlog_include", options.gradlog_include)
-        problems += parameters.unmatched("gradlog_exclude", options.gradlog_exclude)
-        self.chosen = Chosen(parameters, options)
-        if not problems and not self.chosen.names:
-            logger.warning("gradlog_exclude leaves no parameter: only groups are recorded")
-        try:
-            self.edits = Pipeline(parse_edits(options.gradlog_edits, parameters), ranks)
-        except UsageError as error:
-            problems.append(str(error))
-        if problems:
-            raise UsageError(*problems)
+        """Checks the options against the model, and touches no file of the run.
+
+        `never_used` holds globs of the parameters that the framework builds and leaves idle.
+        """
         self.options = options
         self.parameters = parameters
-        self.ranks = ranks
+        self.edits = _checked_edits(options, parameters, ranks)
+        self.boundary = FailureBoundary()
         self.schedule = Schedule(options, first_step)
-        self.record = Record(speaks=ranks.rank == 0)
-        self.quantities: list[Quantity] = []
-        self._source = source
-        self._advice = advice = Advice(source.config)
-        self.guard = Guard(options.gradlog_on_nonfinite, options.gradlog_max_skips, advice)
-        self.step_rules = StepRules(advice)
-        self.parameter_rules = ParameterRules(parameters, advice, source.framework, never_used)
+        self.last_step = last_step or first_step + OPEN_ENDED_STEPS - 1
+        self._trainer = trainer
+        self._destination = Destination(is_writer=ranks.rank == 0)
+        self._run = RunContext(trainer, never_used)
+        self._diagnosis = Diagnosis(self._run, self._destination, self.boundary)
+        self._measuring = Measuring(self._destination, self.boundary)
+        selected = SelectedParameters(parameters, options)
+        if not selected.names:
+            logger.warning("gradlog_exclude leaves no parameter: only groups are recorded")
+        self.setup = Setup(options, parameters, selected, self.schedule, self._run.requests)
+        for quantity in QUANTITIES:
+            self.add(quantity(self.setup))
+        self._tools = StepTools(
+            parameters,
+            ranks,
+            self.schedule,
+            Guard(options.gradlog_on_nonfinite, options.gradlog_max_skips),
+            self.edits,
+            self._measuring,
+            self._diagnosis,
+            Forecast(self.setup, self._measuring.quantities, self.last_step),
+            self._destination,
+            self.boundary,
+        )
 
-    def open(
-        self,
-        continues: Callable[[Path], bool],
-        tensorboard_dir: str | None = None,
-        more: Sequence[Quantity] = (),
-    ) -> None:
-        """`continues` is asked about a run that is already in the folder, if this is a resume."""
+    @property
+    def is_writer(self) -> bool:
+        return self._destination.is_writer
+
+    def add(self, quantity: Quantity) -> None:
+        """Records a quantity too, if its switch is on. An adapter adds those that only it has."""
+        if quantity.switch is None or getattr(self.options, quantity.switch):
+            self._measuring.quantities.append(quantity)
+
+    def join(self, ranks: Ranks, is_writer: bool) -> None:
+        """For an adapter that learns only at its first step which ranks step together."""
+        self._tools.ranks = self.edits.ranks = ranks
+        self._destination.is_writer = is_writer
+
+    def open(self, continues: Callable[[Path], bool], tensorboard_dir: str | None = None) -> None:
+        """On the writing rank. A resume asks `continues` about the run that is in the folder."""
         options, first_step = self.options, self.schedule.first_step
         writer = RunWriter(
             options.gradlog_dir,
@@ -94,63 +115,94 @@ class Recorder:
             max_bytes=options.gradlog_max_gb * 1e9,
             tensorboard_dir=tensorboard_dir,
         )
+        describe_parameters(self._run, self.parameters)
         try:
-            self._take_over(writer)
+            self._diagnosis.start(findings.read(writer.earlier), _healthy_steps(writer.earlier))
         except RunError as error:
-            self.record.close()
+            writer.close()
             raise UsageError(
                 f"gradlog_dir: {options.gradlog_dir} cannot be used: {error}"
             ) from error
-        copy = GradientCopy(options, self.chosen)
-        self.quantities = [
-            Origins(),
-            *[Gradients(self.chosen, copy, bool(self.edits.stages))] * options.log_gradients,
-            *[copy] * options.gradlog_cosines,
-            *[Updates(self.chosen, copy, self._advice)] * options.log_updates,
-            *[Sentences(self.parameters, self._advice)] * options.log_hidden_states,
-            *more,
-        ]
-        log_destination(writer, self.parameters)
-        self.edits.announce()
-        for warning in options.idle_keys():
-            logger.warning(warning)
+        self._destination.open(writer)
+        self._announce(writer)
+
+    def forward_hooks(self, step: int) -> ExitStack:
+        """Hooks the forward pass for the quantities that are due, until the result is closed."""
+        hooks = ExitStack()
+        self._measuring.hook_forward(step, self.schedule.due(step), hooks)
+        return hooks
 
     def step(self, row: StepRow, passes: Passes) -> Step:
-        if self.parameters.refresh():
-            self.chosen.refresh()
-            self.edits.follow(self.parameters)
-            self.record.attempt("parameters", lambda writer: writer.describe(self._about()))
-        return Step(self, row, passes)
+        self.boundary.attempt("new parameters", self._follow_parameters)
+        return Step(self._tools, row, passes)
 
-    def join(self, ranks: Ranks, speaks: bool) -> None:
-        """For an adapter that learns only at its first step which ranks step together."""
-        self.ranks = self.edits.ranks = ranks
-        self.record.speaks = speaks
-
-    def wants_states(self, step: int) -> bool:
-        record = self.record
-        is_recording = record.writer is not None and Sentences.name not in record.given_up
-        return is_recording and self.schedule.due(step).states
+    def notice(self, step: int, event: object) -> None:
+        """Tells the rules of something that only the adapter can see."""
+        self._diagnosis.on_event(step, event)
 
     def validated(self, step: int, metrics: Mapping[str, float]) -> None:
-        self.record.attempt("validation", lambda writer: writer.write_validation(step, metrics))
+        self.write("validation", lambda writer: writer.write_validation(step, metrics))
+        self.notice(step, Validation(metrics))
+
+    def write(self, what: str, action: Callable[[RunWriter], object]) -> None:
+        """Runs `action` on the writing rank. If it fails, a warning says that `what` was lost."""
+        self.boundary.attempt(what, lambda: self._destination.write(action))
+
+    def sync(self) -> None:
+        self.write("files", lambda writer: writer.sync())
 
     def close(self) -> None:
-        self.record.report(self.parameter_rules.at_end())
-        self.record.sync()
-        self.record.close()
+        self.notice(self.last_step, EndOfRun())
+        self.sync()
+        self.boundary.attempt("the end of the run", self._destination.close)
 
-    def _about(self) -> dict[str, Any]:
-        return launches.describe(self._source, self.options, self.parameters.inventory())
+    def _follow_parameters(self) -> None:
+        if self.parameters.refresh():
+            self.edits.follow(self.parameters)
+            self.setup.selected.refresh()
+            describe_parameters(self._run, self.parameters)
+            self._destination.write(lambda writer: writer.describe(self._about()))
 
-    def _take_over(self, writer: RunWriter) -> None:
-        """The rules go on from the steps that are recorded."""
-        for finding in self.record.open(writer):
-            if finding.rule == "spike":
-                self.step_rules.rest_after(finding.step)
-        if writer.earlier:
-            from ..store.reader import read_table  # Only a resume has need of pandas.
+    def _about(self) -> dict[str, object]:
+        return launches.describe(self._trainer, self.options, self.parameters.inventory())
 
-            rows = read_table(writer.earlier, "steps", [field.name for field in fields(StepRow)])
-            for row in rows[rows["skipped"] == 0].itertuples(index=False):
-                self.step_rules.remember(StepRow(*row))
+    def _announce(self, writer: RunWriter) -> None:
+        logger.info(
+            "gradlog records to %s, and for TensorBoard to %s", writer.root, writer.tensorboard_dir
+        )
+        for name, (_, *other_names) in self.parameters.aliases.items():
+            if other_names:
+                logger.info(
+                    "gradlog records the shared %s once, as %s", ", ".join(other_names), name
+                )
+        self.edits.announce()
+        for warning in self.options.idle_keys():
+            logger.warning(warning)
+
+
+def describe_parameters(run: RunContext, parameters: Parameters) -> None:
+    """The rules see no tensor, so they get the names and the shapes."""
+    run.shapes = {name: tuple(tensor.shape) for name, tensor in parameters.tensors.items()}
+    run.trained = [name for name, tensor in parameters.optimized.items() if tensor.requires_grad]
+
+
+def _checked_edits(options: Options, parameters: Parameters, ranks: Ranks) -> Pipeline:
+    """Raises with every problem of the options that name parameters, and not only the first."""
+    problems = parameters.unmatched("gradlog_include", options.gradlog_include)
+    problems += parameters.unmatched("gradlog_exclude", options.gradlog_exclude)
+    try:
+        edits = Pipeline(parse_edits(options.gradlog_edits, parameters), ranks)
+    except UsageError as error:
+        problems.append(str(error))
+    if problems:
+        raise UsageError(*problems)
+    return edits
+
+
+def _healthy_steps(earlier: Sequence[launches.Launch]) -> Iterator[StepRow]:
+    if earlier:
+        from ..store.reader import read_table  # Only a resume needs pandas.
+
+        rows = read_table(earlier, "steps", [field.name for field in fields(StepRow)])
+        for row in rows[rows["skipped"] == 0].itertuples(index=False):
+            yield StepRow(*row)

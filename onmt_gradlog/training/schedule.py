@@ -1,52 +1,59 @@
 """Which steps are sampled."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ..options import Options
 
+Interval = Literal["statistics", "histograms", "tensors", "states"]
+
 
 class Due(NamedTuple):
-    """What one step records."""
+    """For each interval, whether it fires at one step."""
 
     statistics: bool = False
     histograms: bool = False
     tensors: bool = False
     states: bool = False
 
-    @property
-    def parameters(self) -> bool:
-        return self.statistics or self.histograms or self.tensors
-
 
 class Schedule:
-    """An interval N fires on multiples of N and on a launch's first step; 0 never does."""
+    """An interval N fires on multiples of N and on a launch's first step. 0 never fires."""
 
     def __init__(self, options: Options, first_step: int) -> None:
-        self._options = options
-        self._intervals = (
-            options.gradlog_every,
-            options.gradlog_histogram_every,
-            options.gradlog_tensor_every,
-            options.gradlog_state_every if options.log_hidden_states else 0,
-        )
         self.first_step = first_step
-        # The sample of a step that a loss scaler skipped, which the next step takes.
-        self.owed = Due()
+        self._options = options
+        self._lengths = {
+            "statistics": options.gradlog_every or 0,
+            "histograms": options.gradlog_histogram_every or 0,
+            "tensors": options.gradlog_tensor_every,
+            "states": (options.gradlog_state_every or 0) if options.log_hidden_states else 0,
+        }
+        self._postponed_to, self._postponed = 0, Due()
 
     def due(self, step: int) -> Due:
         options = self._options
         if not options.gradlog_start <= step <= (options.gradlog_stop or step):
             return Due()
-        return Due._make(
-            owed or bool(interval and (step % interval == 0 or step == self.first_step))
-            for interval, owed in zip(self._intervals, self.owed, strict=True)
-        )
+        fires = [
+            length > 0 and (step % length == 0 or step == self.first_step)
+            for length in self._lengths.values()
+        ]
+        if step == self._postponed_to:
+            fires = [now or earlier for now, earlier in zip(fires, self._postponed, strict=True)]
+        return Due(*fires)
 
-    def count(self, interval: int | None, last_step: int) -> int:
-        """How often `interval` fires in this launch, if it ends at `last_step`."""
+    def postpone(self, step: int) -> None:
+        """The next step takes the sample of this one, which a loss scaler skips."""
+        self._postponed_to, self._postponed = step + 1, self.due(step)
+
+    def count(self, interval: Interval, last_step: int) -> int:
+        """How often an interval fires in this launch, if that ends at `last_step`."""
+        length = self._lengths[interval]
         first = max(self.first_step, self._options.gradlog_start)
         last = min(last_step, self._options.gradlog_stop or last_step)
-        if not interval or last < first:
+        if length == 0 or last < first:
             return 0
-        off_beat = first == self.first_step and first % interval != 0
-        return last // interval - (first - 1) // interval + off_beat
+        multiples = last // length - (first - 1) // length
+        if first == self.first_step and first % length != 0:
+            return multiples + 1
+        return multiples

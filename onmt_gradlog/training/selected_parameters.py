@@ -1,66 +1,64 @@
-"""What the parameter-shaped quantities share: which parameters are recorded, and how."""
+"""The parameters that `gradlog_include` and `gradlog_exclude` select, and their tables' rows."""
 
 from collections.abc import Iterable, Mapping
 
 from torch import Tensor
 
 from ..capture.parameters import Parameters
-from ..datatypes.measurements import Measurement
-from ..measure.parameter_rows import Outline
-from ..measure.summaries import Summaries
+from ..datatypes.measurements import Kind
+from ..datatypes.outputs import WholeTensors
+from ..measure.parameter_rows import ParameterRows
 from ..options import Options
 from ..store.tensor_files import dense_size
-from ..store.writer import RunWriter
-from .quantity import Sample
+from .schedule import Interval
+
+# The bytes that one name usually takes, in the run folder and in TensorBoard together.
+BYTES_OF_STATISTICS, BYTES_OF_A_HISTOGRAM = 200, 7000
 
 
-class Chosen:
-    """Parameters that are not chosen still count in their groups and layers."""
+class SelectedParameters:
+    """A parameter that is not selected still counts in its groups and its layer."""
 
     def __init__(self, parameters: Parameters, options: Options) -> None:
-        self.parameters = parameters
+        self._parameters = parameters
         self._options = options
-        self._room_asked_at: int | None = None
         self.refresh()
 
     def refresh(self) -> None:
-        parameters, options = self.parameters, self._options
-        included = parameters.matching(options.gradlog_include or ["*"])
-        self.names = set(included).difference(parameters.matching(options.gradlog_exclude))
-        self._outlines: list[Outline] = []
+        """Call when the model has gained parameters."""
+        included = self._parameters.matching(self._options.gradlog_include or ["*"])
+        excluded = self._parameters.matching(self._options.gradlog_exclude)
+        self.names = set(included).difference(excluded)
+        self._recent_rows: list[ParameterRows] = []
 
-    def outline(self, present: Iterable[str]) -> Outline:
-        names, parameters = tuple(present), self.parameters
-        for outline in self._outlines:
-            if outline.names == names:
-                return outline
-        outline = Outline(names, parameters.groups, parameters.layers, parameters.gates, self.names)
-        self._outlines = [outline, *self._outlines[:1]]  # The weights' and the gradients'.
-        return outline
+    def rows(self, present: Iterable[str]) -> ParameterRows:
+        """The rows for these parameters. Not every weight has a gradient at every step."""
+        names, parameters = tuple(present), self._parameters
+        for rows in self._recent_rows:
+            if rows.names == names:
+                return rows
+        rows = ParameterRows(
+            names, parameters.groups, parameters.layers, parameters.gates, self.names
+        )
+        self._recent_rows = [rows, *self._recent_rows[:1]]  # The weights' and the gradients'.
+        return rows
 
-    def measurement(self, sample: Sample, names: Iterable[str], found: Summaries) -> Measurement:
-        return self.outline(names).measurement(found, sample.due.statistics)
+    def whole_tensors(self, kind: Kind, tensors: Mapping[str, Tensor]) -> WholeTensors:
+        options = self._options
+        kinds = 2 * sum([options.log_gradients, options.log_updates])
+        return WholeTensors(kind.name, self._only_selected(tensors), kinds * self._tensor_bytes())
 
-    def bytes_per_step(self) -> int:
-        kinds = 2 * (self._options.log_gradients + self._options.log_updates)
-        return kinds * dense_size(self._of(self.parameters.tensors).values())
+    def size(self, kinds: int) -> dict[Interval, int]:
+        """The bytes that this many kinds take each time that an interval fires."""
+        names = kinds * (len(self.names) + len(self._parameters.groups))
+        return {
+            "statistics": names * BYTES_OF_STATISTICS,
+            "histograms": names * BYTES_OF_A_HISTOGRAM,
+            "tensors": kinds * self._tensor_bytes(),
+        }
 
-    def write(
-        self,
-        sample: Sample,
-        writer: RunWriter,
-        kind: str,
-        measurement: Measurement | None,
-        tensors: Mapping[str, Tensor],
-    ) -> None:
-        step = sample.row.step
-        if sample.due.tensors and self._room_asked_at != step:  # All of a step's tensors, or none.
-            self._room_asked_at = step
-            writer.has_room(self.bytes_per_step())
-        if measurement:
-            writer.write_measurement(step, kind, measurement)
-        if sample.due.tensors:
-            writer.write_tensors(step, kind, self._of(tensors))
+    def _tensor_bytes(self) -> int:
+        return dense_size(self._only_selected(self._parameters.tensors).values())
 
-    def _of(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def _only_selected(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {name: tensor for name, tensor in tensors.items() if name in self.names}

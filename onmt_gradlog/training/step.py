@@ -2,69 +2,84 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 from torch.nn.utils import clip_grad_norm_
 
+from ..analysis.replay import Replay, check_shares
+from ..capture.parameters import Parameters
 from ..datatypes.rows import StepRow
-from ..diagnose.evidence import Evidence, Witness
+from ..diagnose.evidence import Evidence
+from ..diagnose.facts import Action, Alarm, Fault, NonFiniteStep, StepFacts
+from ..edits.pipeline import Pipeline
 from ..errors import NonFiniteGradient
-from ..measure.statistics import norms, summarize
-from ..measure.summaries import Norms, Summaries
-from .guard import Fault, Verdict
-from .quantities.gradients import Gradients
-from .quantity import Passes, Sample
-from .schedule import Due
-
-if TYPE_CHECKING:
-    from .recorder import Recorder
+from ..util.messages import describe_error
+from ..util.ranks import Ranks
+from .destination import Destination
+from .diagnosis import Diagnosis
+from .failure_boundary import FailureBoundary
+from .forecast import Forecast
+from .guard import Guard, bad_values, checked_norms
+from .measuring import Measuring
+from .quantity import Clipping, Passes, StepContext
+from .schedule import Schedule
 
 _OVERVIEW = ("loss", "grad_norm", "learning_rate", "clip_factor")
+
+
+@dataclass
+class StepTools:
+    """What a step works with. All of it lasts for the whole launch."""
+
+    parameters: Parameters
+    ranks: Ranks
+    schedule: Schedule
+    guard: Guard
+    edits: Pipeline
+    measuring: Measuring
+    diagnosis: Diagnosis
+    forecast: Forecast
+    destination: Destination
+    boundary: FailureBoundary
 
 
 class Step:
     """A context manager. The update belongs inside, and may go ahead only if `proceeds`."""
 
-    def __init__(self, recorder: Recorder, row: StepRow, passes: Passes) -> None:
-        self._recorder = recorder
-        self._record = recorder.record
-        self._row = row
+    def __init__(self, tools: StepTools, row: StepRow, passes: Passes) -> None:
+        self._tools = tools
+        self.row = row
         self._passes = passes
+        self._context = StepContext(row, tools.schedule.due(row.step), passes, self._gradients())
         self.proceeds = False
-        self.norms: dict[str, float] = {}  # Of `grad`.
+        self.norms: dict[str, float] = {}  # Of `grad`, by parameter.
 
     def __enter__(self) -> Step:
-        recorder = self._recorder
-        self._sample = sample = self._read()
-        self.norms = dict(zip(sample.gradients, sample.norms.values.tolist(), strict=True))
+        tools, context = self._tools, self._context
+        tools.measuring.begin(context)
+        self._emit("read_gradients")
         fault = self._inspect()
-        recorder.schedule.owed = sample.due if fault.overflow else Due()
-        if fault.overflow:  # Its numbers say nothing of the model.
-            sample.due, sample.summaries = Due(), None
-        self._listeners = [quantity for quantity in recorder.quantities if quantity.is_due(sample)]
+        if fault.is_overflow:  # Its numbers say nothing of the model.
+            tools.schedule.postpone(self.row.step)
+            tools.measuring.drop_sample(context)
         self._emit("on_gradients")
-        if not fault.hit:
-            recorder.edits.stage_history(sample.gradients)
-            fault = self._edit(sample.gradients) or fault
+        if not fault.bad_values:
+            tools.edits.stage_history(context.gradients)
+            fault = self._edit(context.gradients) or fault
         self._judge(fault)
         self._emit("before_update")
         return self
 
-    def __exit__(self, failure: type[BaseException] | None, *details: Any) -> None:
+    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
         if failure is not None:
             return
-        recorder, row = self._recorder, self._row
-        if self._sample.is_healthy:
-            recorder.guard.passed(row)
-            recorder.edits.commit_history()
-            if self._record.speaks:
-                size = sum(gradient.numel() for gradient in self._sample.gradients.values())
-                self._record.report(recorder.step_rules.after_step(row, size))
-                rules = recorder.parameter_rules
-                self._record.report(rules.after_step(row.step, self.norms, row.grad_norm))
+        if self._context.is_healthy:
+            self._tools.guard.passed()
+            self._tools.edits.commit_history()
         self._emit("after_update")
         self._finish()
 
@@ -76,117 +91,150 @@ class Step:
         using: Callable[..., Tensor] = clip_grad_norm_,
         **kwargs: Any,
     ) -> Tensor:
-        """Clip as `using` does, and note its factor: its fp32 norm is not quite the true one."""
-        params = list(params)
+        """Clips as `using` does, and notes its factor: its fp32 norm is not quite the true one."""
+        params = [params] if isinstance(params, Tensor) else list(params)
         norm = using(params, max_norm, *args, **kwargs)
         factor = float((max_norm / (norm + 1e-6)).clamp(max=1.0))
-        if not factor >= self._row.clip_factor:  # Unlike min(), this keeps a NaN.
-            self._row.clip_factor = factor
-        if self._sample.ledger:
-            self._sample.ledger.note((param.grad for param in params), factor)
+        if math.isnan(factor) or factor < self.row.clip_factor:
+            self.row.clip_factor = factor
+        self._context.clippings.append(Clipping(params, factor))
         return norm
 
     def consume(self) -> None:
-        """Call just before the optimizer, since some overwrite the gradients."""
-        self._sample.gradients = self._recorder.parameters.gradients()
+        """Call just before the optimizer, since some optimizers overwrite the gradients."""
+        self._context.gradients = self._gradients()
         self._emit("on_applied")
 
     def revisit(self) -> bool:
-        """Guard and edit a closure's further evaluation. Whether the step may go on."""
-        gradients = self._recorder.parameters.gradients()
-        hit = self._agreed(_hit(gradients))
-        self._judge(Fault(hit) if hit else self._edit(gradients) or Fault({}))
+        """Guards and edits a closure's further evaluation. Returns whether the step may go on."""
+        gradients = self._gradients()
+        if bad := self._on_any_rank(bad_values(gradients)):
+            self._judge(Fault(bad))
+        else:
+            self._judge(self._edit(gradients) or Fault())
         return self.proceeds
 
-    def _read(self) -> Sample:
-        """One read of the gradients serves the guard and, if it is due, `grad` too."""
-        recorder, step = self._recorder, self._row.step
-        gradients, due = recorder.parameters.gradients(), recorder.schedule.due(step)
-        tensors = list(gradients.values())
-        summaries: Summaries | None = None
-
-        def read_in_full(writer: object) -> None:
-            nonlocal summaries
-            parts = recorder.chosen.outline(gradients).parts if due.statistics else ()
-            summaries = summarize(tensors, due.histograms, parts=parts)
-
-        if recorder.options.log_gradients and (due.statistics or due.histograms):
-            self._record.attempt(Gradients.name, read_in_full)
-        found = summaries.norms if summaries else norms(tensors)
-        next_due = recorder.schedule.due(step + 1)
-        return Sample(self._row, due, next_due, self._passes, gradients, found, summaries)
-
-    def _inspect(self) -> Fault:
-        """The ranks' gradients are the same, but each has its own loss, and only one the rules."""
-        recorder, row, sample = self._recorder, self._row, self._sample
-        hit, spike = _hit(sample.gradients, sample.norms), None
-        if not hit:
-            row.grad_norm = sample.norms.total
-            spike = recorder.step_rules.spike(row) if self._record.speaks and self.norms else None
-        flags = bool(hit), self._passes.loss_is_bad, spike is not None
-        is_hit, loss_is_bad, spiked = recorder.ranks.any(*flags, device=recorder.parameters.device)
-        if is_hit:
-            hit = next(filter(None, recorder.ranks.gather(hit)))
-        elif spiked:
-            evidence = self._replay(lambda witness: witness.shares(sample.gradients, row.grad_norm))
-            if spike:
-                found = recorder.step_rules.tell_spike(
-                    row, spike, self.norms, evidence or Evidence()
-                )
-                self._record.report([found])
-        return Fault(hit, is_hit and self._passes.is_scaled, loss_is_bad)
-
-    def _replay(self, question: Callable[[Witness], Evidence]) -> Evidence | None:
-        witness = self._passes.witness
-        answers = self._recorder.ranks.gather(question(witness) if witness else None)
-        return Evidence.of_all([own or Evidence() for own in answers]) if any(answers) else None
-
-    def _edit(self, gradients: Mapping[str, Tensor]) -> Fault | None:
-        edits = self._recorder.edits
-        if edits.stages and (hit := self._agreed(_hit(edits.apply(self._row.step, gradients)))):
-            return Fault(hit, edits=edits.touching(list(hit)))
-        return None
-
-    def _agreed(self, hit: dict[str, int]) -> dict[str, int]:
-        return next(filter(None, self._recorder.ranks.gather(hit)), {})
-
-    def _judge(self, fault: Fault) -> None:
-        row, verdict, finding = self._row, Verdict.UPDATE, None
-        if fault.hit or fault.loss_is_bad:
-            # With a bad loss to explain, the scale would only add overflows of its own.
-            scale = 1.0 if fault.loss_is_bad else row.loss_scale
-            explain = partial(self._replay, lambda witness: witness.fault(scale))
-            verdict, finding = self._recorder.guard.judge(row, fault, explain)
-            self._record.report([finding] if finding else [])
-        self.proceeds = verdict is Verdict.UPDATE
-        row.skipped = not (self.proceeds and self.norms)
-        self._sample.is_healthy = not (fault.hit or row.skipped)
-        if verdict is Verdict.STOP:
-            self._finish()
-            name = finding.name if finding else next(iter(fault.hit))
-            reason = "has a non-finite gradient" if name in fault.hit else "was the first to go bad"
-            if finding and finding.rule == "scale_collapse":
-                name, reason = "the loss scale", "has collapsed"
-            raise NonFiniteGradient(f"stopped at step {row.step}: {name} {reason}")
+    def _gradients(self) -> dict[str, Tensor]:
+        """Only the optimizer's: nothing zeroes or unscales the `.grad` of any other parameter."""
+        held = self._tools.parameters.optimized.items()
+        return {name: parameter.grad for name, parameter in held if parameter.grad is not None}
 
     def _emit(self, event: str) -> None:
-        self._listeners = [
-            quantity
-            for quantity in self._listeners
-            if self._record.attempt(quantity.name, partial(getattr(quantity, event), self._sample))
-        ]
+        self._tools.measuring.emit(event, self._context)
+
+    def _inspect(self) -> Fault:
+        """The ranks have the same gradients, but each has its own loss, and only one the rules."""
+        tools, context, row = self._tools, self._context, self.row
+        norms = context.norms = context.norms or checked_norms(context.gradients)
+        self.norms = dict(zip(context.gradients, norms.values.tolist(), strict=True))
+        bad: Mapping[str, int] = bad_values(context.gradients, norms)
+        wants_replay = False
+        if not bad:
+            row.grad_norm = math.hypot(*self.norms.values())
+            wants_replay = bool(self.norms) and tools.diagnosis.wants_replay(row)
+        is_bad, loss_is_bad, wants_replay = tools.ranks.any(
+            bool(bad), self._passes.loss_is_bad, wants_replay
+        )
+        if is_bad:
+            bad = self._on_any_rank(bad)
+        elif wants_replay and (evidence := self._shares()):
+            context.observations.append(evidence)
+        return Fault(bad, is_bad and self._passes.is_scaled, loss_is_bad)
+
+    def _on_any_rank(self, bad: Mapping[str, int]) -> Mapping[str, int]:
+        """Those of the first rank that has bad values."""
+        return next(filter(None, self._tools.ranks.gather(bad)), {})
+
+    def _edit(self, gradients: Mapping[str, Tensor]) -> Fault | None:
+        edits = self._tools.edits
+        if not edits.stages:
+            return None
+        edited = edits.apply(self.row.step, gradients)
+        if bad := self._on_any_rank(bad_values(edited)):
+            return Fault(bad, edits=edits.touching(list(bad)))
+        return None
+
+    def _judge(self, fault: Fault) -> None:
+        tools, row = self._tools, self.row
+        action, alarm = tools.guard.judge(row, fault)
+        if alarm:
+            evidence = None if fault.edits else self._first_to_go_bad(fault)
+            event = NonFiniteStep(row, fault, action, alarm, tools.guard.skips, evidence)
+            tools.diagnosis.on_event(row.step, event)
+        self.proceeds = action is Action.UPDATE
+        row.skipped = not (self.proceeds and self.norms)
+        self._context.is_healthy = not (fault.bad_values or row.skipped)
+        if action is Action.STOP:
+            self._finish()
+            raise NonFiniteGradient(
+                f"stopped at step {row.step}: {self._why_stopped(fault, alarm)}"
+            )
+
+    def _why_stopped(self, fault: Fault, alarm: Alarm | None) -> str:
+        if alarm is Alarm.SCALE_COLLAPSED:
+            return "the loss scale has collapsed"
+        name = next(iter(fault.bad_values))
+        for finding in self._tools.diagnosis.run.findings[-1:]:
+            if (finding.rule, finding.step) == ("nonfinite", self.row.step):
+                name = finding.name
+        if name in fault.bad_values:
+            return f"{name} has a non-finite gradient"
+        return f"{name} was the first to go bad"
+
+    def _shares(self) -> Evidence | None:
+        gradients = self._context.gradients
+        parameters = [self._tools.parameters.tensors[name] for name in gradients]
+        return self._replay(
+            lambda replay: replay.shares(parameters, list(gradients.values()), self.row.grad_norm),
+            then=lambda evidence: check_shares(evidence, self._passes.shares_must_add_up),
+        )
+
+    def _first_to_go_bad(self, fault: Fault) -> Evidence | None:
+        # With a bad loss to explain, the scale would only add overflows of its own.
+        scale = 1.0 if fault.loss_is_bad else self.row.loss_scale
+        return self._replay(lambda replay: replay.fault(scale))
+
+    def _replay(
+        self,
+        question: Callable[[Replay], Evidence],
+        then: Callable[[Evidence], None] = lambda evidence: None,
+    ) -> Evidence | None:
+        """Every rank replays its own micro-batches. Whatever fails, each must still answer."""
+        answer = None
+        try:
+            if self._passes.micro_batches:
+                answer = question(Replay(self._tools.parameters.model, self._passes.micro_batches))
+        except Exception as error:
+            answer = _failed_replay(error)
+        answers = self._tools.ranks.gather(answer)
+        if not any(answers):
+            return None
+        try:
+            evidence = Evidence.of_all_ranks([answer or Evidence() for answer in answers])
+            then(evidence)
+        except Exception as error:
+            return _failed_replay(error)
+        return evidence
 
     def _finish(self) -> None:
-        row, sample = self._row, self._sample
-        sample.gradients, sample.ledger = {}, None  # So that `zero_grad` can free them.
-        for quantity in self._listeners:
-            self._record.succeeded(quantity.name)
-        self._record.report(sample.findings)
-        shown = (*_OVERVIEW, *["loss_scale"] * self._passes.is_scaled)
-        overview = {name: getattr(row, name) for name in shown} | sample.overview
-        self._record.attempt("steps", lambda writer: writer.write_step(row, overview))
+        tools, context, row = self._tools, self._context, self.row
+        tools.measuring.finish(context, tools.ranks, is_sharded=False)
+        if context.is_healthy:
+            tools.diagnosis.after_step(StepFacts(row, self.norms, context.observations))
+        overview = {name: getattr(row, name) for name in _OVERVIEW} | context.overview
+        if self._passes.is_scaled:
+            overview["loss_scale"] = row.loss_scale
+        tools.boundary.attempt(
+            "steps", lambda: tools.destination.write(lambda to: to.write_step(row, overview))
+        )
+        if tools.destination.is_recording:
+            tools.boundary.attempt("the size of the record", tools.forecast.log_once)
+        # Let go of the gradients and the batches, so that the trainer can free them.
+        context.gradients, context.updates, context.observations = {}, None, []
+        self._passes.micro_batches = ()
+        tools.ranks.wait_for_all()
 
 
-def _hit(gradients: Mapping[str, Tensor], known: Norms | None = None) -> dict[str, int]:
-    counts = (known or norms(list(gradients.values()))).nonfinite.tolist()
-    return {name: int(count) for name, count in zip(gradients, counts, strict=True) if count}
+def _failed_replay(error: Exception) -> Evidence:
+    caveat = f"The step could not be replayed ({describe_error(error)})."
+    return Evidence(caveats=[caveat], failed=True)

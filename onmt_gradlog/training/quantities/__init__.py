@@ -1,1 +1,15 @@
-"""What is recorded of a step. Each quantity is one class that receives the events of a step."""
+"""The quantities that every trainer has. To add one, write its file and list its class here."""
+
+from ..quantity import Quantity
+from .cosines import Cosines
+from .gradients import Gradients
+from .training_lines import TrainingLines
+from .updates import Updates
+
+# Each event reaches them in this order, so one may use what an earlier one has left in the step.
+QUANTITIES: tuple[type[Quantity], ...] = (
+    TrainingLines,
+    Gradients,
+    Updates,
+    Cosines,
+)

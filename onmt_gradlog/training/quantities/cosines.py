@@ -1,62 +1,86 @@
-"""One copy of `grad`, which serves this step's `cosine_grad` and the next's `cosine_prev`."""
+"""`cosine_prev` and `cosine_grad`. One copy of `grad` serves both."""
 
 from collections.abc import Mapping
 
 import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 
-from ...datatypes.measurements import Measurement
+from ...datatypes.measurements import GRAD, UPDATE, Kind
 from ...measure.statistics import dots
-from ...measure.summaries import Norms
 from ...measure.values import buffers_like, dense
-from ...options import Options
-from ...store.writer import RunWriter
-from ..quantity import Quantity, Sample
-from ..selected_parameters import Chosen
+from ..quantity import Outputs, Quantity, Setup, StepContext
+from ..schedule import Due
 
 
-class GradientCopy(Quantity):
+class Cosines(Quantity):
+    """Adds a column to the tables of `grad` and of `update`."""
+
     name = "cosines"
+    switch = "gradlog_cosines"
 
-    def __init__(self, options: Options, chosen: Chosen) -> None:
-        self._options = options
-        self._chosen = chosen
-        self.step: int | None = None
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
         self._copies: dict[str, Tensor] = {}
-        self._norms: dict[str, float] = {}
+        self._copied_at: int | None = None
+        # The norms of `grad` for every parameter, at this step and at the one before it.
+        self._norms = self._earlier_norms = np.zeros(0)
 
-    def is_due(self, sample: Sample) -> bool:
-        return bool(self._copies) or self._is_wanted(sample)
+    def is_due(self, step: int, due: Due) -> bool:
+        return bool(self._copies) or self._needs_copy(step, due)
 
-    def on_gradients(self, sample: Sample, writer: RunWriter) -> None:
-        gradients, self.step = sample.gradients, None
-        if list(self._copies) != list(gradients) or not self._is_wanted(sample):
+    def on_gradients(self, step: StepContext) -> Outputs:
+        assert step.norms is not None
+        number, gradients = step.row.step, step.gradients
+        if step.due.statistics and self._copied_at == number - 1:
+            step.summaries["cosine_prev"] = self._products(gradients)
+        norms = dict(zip(gradients, step.norms.values, strict=True))
+        self._earlier_norms, self._norms = self._norms, self._for_every_parameter(norms)
+
+        needs_copy = bool(gradients) and self._needs_copy(number, step.due)
+        self._copied_at = None
+        if not needs_copy or list(self._copies) != list(gradients):
             self._copies = {}
-        if gradients and self._is_wanted(sample):
+        if needs_copy:
             tensors = dense(gradients.values())
             self._copies = self._copies or dict(zip(gradients, buffers_like(tensors), strict=True))
             torch._foreach_copy_(list(self._copies.values()), tensors)
-            self._norms = dict(zip(gradients, sample.norms.values.tolist(), strict=True))
-            self.step = sample.row.step
+            self._copied_at = number
+        return ()
 
-    def cosines(self, of: Measurement, tensors: Mapping[str, Tensor], norms: Norms) -> np.ndarray:
-        """For each row, between `tensors` and the copy. One that is absent counts as zero."""
-        shared = [name for name in tensors if name in self._copies]
-        products = dots([tensors[name] for name in shared], [self._copies[name] for name in shared])
-        outline = self._chosen.outline(self._chosen.parameters.tensors)
-        by_name = (
-            dict(zip(shared, products, strict=True)),
-            dict(zip(tensors, norms.values, strict=True)),
-        )
-        columns = (
-            np.array([own.get(n, 0.0) for n in outline.names]) for own in (*by_name, self._norms)
-        )
-        by_row = dict(zip(outline.rows, outline.cosines(*columns), strict=True))
-        return np.array([by_row.get(row, np.nan) for row in of.rows])
+    def after_update(self, step: StepContext) -> Outputs:
+        if step.due.statistics and step.updates and self._copied_at == step.row.step:
+            step.summaries["cosine_grad"] = -self._products(step.updates)
+        return ()
 
-    def _is_wanted(self, sample: Sample) -> bool:
-        options = self._options
-        return (options.log_updates and sample.due.statistics) or (
-            options.log_gradients and sample.next_due.statistics
-        )
+    def measurements(self, step: StepContext) -> Outputs:
+        self._add_column(step, GRAD, "cosine_prev", self._earlier_norms)
+        if UPDATE.name in step.summaries:
+            self._add_column(step, UPDATE, "cosine_grad", step.summary(UPDATE.name).norms.values)
+        return ()
+
+    def _needs_copy(self, step: int, due: Due) -> bool:
+        options = self.setup.options
+        if options.log_updates and due.statistics:
+            return True
+        return options.log_gradients and self.setup.schedule.due(step + 1).statistics
+
+    def _products(self, tensors: Mapping[str, Tensor]) -> ndarray:
+        """The inner product of each tensor with the copy of its gradient."""
+        names = [name for name in tensors if name in self._copies]
+        products = dots([tensors[name] for name in names], [self._copies[name] for name in names])
+        return self._for_every_parameter(dict(zip(names, products, strict=True)))
+
+    def _for_every_parameter(self, values: Mapping[str, float]) -> ndarray:
+        """A gradient that is absent counts as zero."""
+        return np.array([values.get(name, 0.0) for name in self.setup.parameters.tensors])
+
+    def _add_column(self, step: StepContext, kind: Kind, stat: str, other_norms: ndarray) -> None:
+        measurement, products = step.measurement(kind), step.summaries.get(stat)
+        # A parameter that was added since the last step has nothing to be compared with.
+        if measurement and isinstance(products, ndarray) and len(other_norms) == len(products):
+            rows = self.setup.selected.rows(self.setup.parameters.tensors)
+            cosines = rows.cosines(products, self._norms, other_norms)
+            by_row = dict(zip(rows.rows, cosines, strict=True))
+            measurement.stats[stat] = np.array([by_row.get(r, np.nan) for r in measurement.rows])

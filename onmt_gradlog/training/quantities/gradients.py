@@ -1,46 +1,81 @@
-"""`grad` and `applied_grad`."""
+"""`grad` and `applied_grad`: the gradient before and after edits and clipping."""
+
+from collections.abc import Mapping
 
 from ...capture.clipping import ClipLedger
-from ...datatypes.measurements import Measurement
+from ...datatypes.measurements import APPLIED_GRAD, GRAD
 from ...measure.statistics import summarize
-from ...store.writer import RunWriter
-from ..quantity import Quantity, Sample
-from ..selected_parameters import Chosen
-from .cosines import GradientCopy
+from ..quantity import Outputs, Quantity, Setup, StepContext
+from ..schedule import Interval
 
 
 class Gradients(Quantity):
+    """Where only clipping lies between the two kinds, the second is derived from the first."""
+
     name = "gradients"
+    kinds = (GRAD, APPLIED_GRAD)
+    switch = "log_gradients"
+    intervals = ("statistics", "histograms", "tensors")
 
-    def __init__(self, chosen: Chosen, copy: GradientCopy, has_edits: bool) -> None:
-        self._has_edits = has_edits
-        self._chosen = chosen
-        self._copy = copy
-        self._of_grad: Measurement | None = None
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._names: dict[str, list[str]] = {}  # Of the parameters with a gradient, by kind.
+        self._ledger: ClipLedger | None = None
+        self._clip_factor: float | None = None  # If `applied_grad` is `grad` times this.
 
-    def is_due(self, sample: Sample) -> bool:
-        was_read = sample.summaries is not None
-        return was_read if sample.due.statistics or sample.due.histograms else sample.due.tensors
+    def size(self) -> Mapping[Interval, int]:
+        return self.setup.selected.size(len(self.kinds))
 
-    def on_gradients(self, sample: Sample, writer: RunWriter) -> None:
-        chosen, gradients, measurement = self._chosen, sample.gradients, None
-        if sample.summaries is not None and gradients:
-            measurement = chosen.measurement(sample, gradients, sample.summaries)
-            if sample.due.statistics and self._copy.step == sample.row.step - 1:
-                cosines = self._copy.cosines(measurement, gradients, sample.norms)
-                measurement.stats["cosine_prev"] = cosines
-        self._of_grad = measurement
-        chosen.write(sample, writer, "grad", measurement, gradients)
+    def read_gradients(self, step: StepContext) -> Outputs:
+        self._names, self._ledger, self._clip_factor = {}, None, None
+        # Under a loss scaler the guard reads first, since an overflow would waste this read.
+        if not step.passes.is_scaled and self._summarize_grad(step):
+            step.norms = step.summary(GRAD.name).norms
+        return ()
 
-    def before_update(self, sample: Sample, writer: RunWriter) -> None:
-        if sample.summaries is not None and sample.is_healthy and not self._has_edits:
-            sample.ledger = ClipLedger.where_worthwhile(sample.gradients)
+    def on_gradients(self, step: StepContext) -> Outputs:
+        if step.passes.is_scaled:
+            self._summarize_grad(step)
+        if step.due.tensors:
+            yield self.setup.selected.whole_tensors(GRAD, step.gradients)
 
-    def on_applied(self, sample: Sample, writer: RunWriter) -> None:
-        chosen, gradients, measurement = self._chosen, sample.gradients, None
-        if self._of_grad and sample.ledger and (factor := sample.ledger.common_factor(gradients)):
-            measurement = chosen.outline(gradients).scaled(self._of_grad, factor)
-        elif sample.summaries is not None and gradients:
-            summaries = summarize(list(gradients.values()), sample.due.histograms)
-            measurement = chosen.measurement(sample, gradients, summaries)
-        chosen.write(sample, writer, "applied_grad", measurement, gradients)
+    def before_update(self, step: StepContext) -> Outputs:
+        if GRAD.name in self._names and step.is_healthy and not self.setup.options.gradlog_edits:
+            self._ledger = ClipLedger.where_worthwhile(step.gradients)
+        return ()
+
+    def on_applied(self, step: StepContext) -> Outputs:
+        ledger, self._ledger = self._ledger, None
+        if ledger:
+            for parameters, factor in step.clippings:
+                ledger.note((parameter.grad for parameter in parameters), factor)
+            self._clip_factor = ledger.common_factor(step.gradients)
+        if self._clip_factor is None and _wants_summaries(step):
+            summaries = summarize(list(step.gradients.values()), step.due.histograms)
+            step.summaries[APPLIED_GRAD.name] = summaries
+            self._names[APPLIED_GRAD.name] = list(step.gradients)
+        if step.due.tensors:
+            yield self.setup.selected.whole_tensors(APPLIED_GRAD, step.gradients)
+
+    def measurements(self, step: StepContext) -> Outputs:
+        for kind in self.kinds:
+            if kind.name in self._names:
+                rows = self.setup.selected.rows(self._names[kind.name])
+                measured = rows.measurement(kind, step.summary(kind.name), step.due.statistics)
+                yield measured
+                if self._clip_factor is not None:
+                    yield rows.scaled(APPLIED_GRAD, measured, self._clip_factor)
+
+    def _summarize_grad(self, step: StepContext) -> bool:
+        """Returns whether there was anything to summarise."""
+        if not _wants_summaries(step):
+            return False
+        gates = self.setup.selected.rows(step.gradients).parts if step.due.statistics else ()
+        tensors = list(step.gradients.values())
+        step.summaries[GRAD.name] = summarize(tensors, step.due.histograms, parts=gates)
+        self._names[GRAD.name] = list(step.gradients)
+        return True
+
+
+def _wants_summaries(step: StepContext) -> bool:
+    return bool(step.gradients) and (step.due.statistics or step.due.histograms)

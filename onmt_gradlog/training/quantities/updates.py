@@ -1,82 +1,84 @@
-"""`weight` and `update`, which is measured from the weights themselves."""
+"""`weight`, and `update`, which is measured from the weights themselves."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 from torch import Tensor
 
-from ...datatypes.measurements import Measurement
-from ...diagnose.advice import Advice
-from ...diagnose.sample_rules import UpdateRules
+from ...datatypes.measurements import UPDATE, WEIGHT
 from ...measure.statistics import copy_and_summarize, summarize_change
 from ...measure.values import buffers_like
-from ...store.writer import RunWriter
-from ..quantity import Quantity, Sample
-from ..selected_parameters import Chosen
-from .cosines import GradientCopy
+from ..quantity import Outputs, Quantity, Setup, StepContext
+from ..schedule import Interval
 
 
 class Updates(Quantity):
+    """Copies the weights before the step, and subtracts that copy after it."""
+
     name = "updates"
+    kinds = (WEIGHT, UPDATE)
+    switch = "log_updates"
+    intervals = ("statistics", "histograms", "tensors")
 
-    def __init__(self, chosen: Chosen, gradient_copy: GradientCopy, advice: Advice) -> None:
-        self._chosen = chosen
-        self._gradient_copy = gradient_copy
-        self._rules = UpdateRules(advice)
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
         self._copies: list[Tensor] = []
-        self._form: list[object] = []
+        self._form_of_copies: list[object] = []
+        self._has_updated = False  # A step that stops the run has no `before_update`.
 
-    def is_due(self, sample: Sample) -> bool:
-        if not sample.due.parameters:  # Fresh pages cost more than the copy, so it stays till now.
-            self._copies = []
-        return sample.due.parameters
+    def size(self) -> Mapping[Interval, int]:
+        return self.setup.selected.size(len(self.kinds))
 
-    def before_update(self, sample: Sample, writer: RunWriter) -> None:
-        weights = self._chosen.parameters.tensors
+    def read_gradients(self, step: StepContext) -> Outputs:
+        self._has_updated = False
+        return ()
+
+    def before_update(self, step: StepContext) -> Outputs:
+        weights = self.setup.parameters.tensors
         tensors = list(weights.values())
-        form: list[object] = [(t.shape, t.device, t.dtype) for t in tensors]
-        if form != self._form or not self._copies:
-            self._form = form
-            self._copies = []  # Before the new ones are made.
-            self._copies = buffers_like(tensors)
-        summaries = copy_and_summarize(tensors, self._copies, sample.due.histograms)
-        self._weight_norms = summaries.norms
-        measurement = self._chosen.measurement(sample, weights, summaries)
-        self._chosen.write(sample, writer, "weight", measurement, weights)
+        copies = self._buffers_for(tensors)
+        step.summaries[WEIGHT.name] = copy_and_summarize(tensors, copies, step.due.histograms)
+        if step.due.tensors:
+            yield self.setup.selected.whole_tensors(WEIGHT, weights)
 
-    def after_update(self, sample: Sample, writer: RunWriter) -> None:
-        chosen, due, copies = self._chosen, sample.due, self._copies
-        if not sample.next_due.parameters:
+    def after_update(self, step: StepContext) -> Outputs:
+        weights, copies, next_step = self.setup.parameters.tensors, self._copies, step.row.step + 1
+        # Reuse the buffer if the next step is sampled too: allocating it costs more than filling
+        # it.
+        if not self.is_due(next_step, self.setup.schedule.due(next_step)):
             self._copies = []
-        weights = chosen.parameters.tensors
-        has_cosines = due.statistics and self._gradient_copy.step == sample.row.step
-        summaries = summarize_change(
-            list(weights.values()), copies, due.histograms, keep=due.tensors or has_cosines
-        )
-        updates = dict(zip(weights, copies, strict=True))
-        measurement = chosen.measurement(sample, weights, summaries)
-        if due.statistics:
-            norms = summaries.norms
-            held = chosen.parameters.optimized
-            is_trained = np.array([name in held and held[name].requires_grad for name in weights])
-            ratios = chosen.outline(weights).ratios(
-                norms.values, self._weight_norms.values, is_trained
-            )
-            measurement.stats["ratio"] = ratios
-            if has_cosines:
-                cosines = self._gradient_copy.cosines(measurement, updates, norms)
-                measurement.stats["cosine_grad"] = -cosines
-            self._judge(sample, measurement)
-        chosen.write(sample, writer, "update", measurement, updates)
+        keep = step.due.tensors or self.setup.options.gradlog_cosines
+        tensors = list(weights.values())
+        step.summaries[UPDATE.name] = summarize_change(tensors, copies, step.due.histograms, keep)
+        self._has_updated = True
+        if keep:
+            step.updates = dict(zip(weights, copies, strict=True))
+        if step.updates and step.due.tensors:
+            yield self.setup.selected.whole_tensors(UPDATE, step.updates)
 
-    def _judge(self, sample: Sample, measurement: Measurement) -> None:
-        whole = sample.overview["update_ratio"] = measurement.values("ratio", "group").get(
-            "model", math.nan
-        )
-        if sample.is_healthy:
-            weights, ratios = (
-                self._chosen.parameters.tensors,
-                measurement.values("ratio", "parameter"),
+    def measurements(self, step: StepContext) -> Outputs:
+        if not self._has_updated:
+            return
+        parameters = self.setup.parameters
+        rows = self.setup.selected.rows(parameters.tensors)
+        of_weights, of_updates = step.summary(WEIGHT.name), step.summary(UPDATE.name)
+        yield rows.measurement(WEIGHT, of_weights, step.due.statistics)
+        update = rows.measurement(UPDATE, of_updates, step.due.statistics)
+        if step.due.statistics:
+            is_trained = [
+                tensor.requires_grad and name in parameters.optimized
+                for name, tensor in parameters.tensors.items()
+            ]
+            update.stats["ratio"] = rows.ratios(
+                of_updates.norms.values, of_weights.norms.values, np.array(is_trained)
             )
-            matrices = {name: ratio for name, ratio in ratios.items() if weights[name].dim() > 1}
-            sample.findings += self._rules.after_update(sample.row.step, matrices, whole)
+            step.overview["update_ratio"] = update.values("ratio", "group").get("model", math.nan)
+        yield update
+
+    def _buffers_for(self, tensors: list[Tensor]) -> list[Tensor]:
+        form: list[object] = [(tensor.shape, tensor.device, tensor.dtype) for tensor in tensors]
+        if form != self._form_of_copies or not self._copies:
+            self._copies = []  # Frees the old ones before the new ones are made.
+            self._copies, self._form_of_copies = buffers_like(tensors), form
+        return self._copies

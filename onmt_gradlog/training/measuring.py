@@ -1,0 +1,123 @@
+"""Runs the quantities of a step, in three stages.
+
+1. Summarise: each quantity reads this rank's tensors, as the step goes through its events.
+2. Merge: where the ranks hold different parts, one message joins their small summaries.
+3. Write: each quantity turns the summaries into measurements, and those are stored.
+
+Bulky outputs, such as whole tensors and states, are written as soon as they are yielded, so that
+they need no copy. One failure boundary covers all three stages.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial, reduce
+
+from ..datatypes.measurements import Measurement
+from ..datatypes.outputs import SentenceStates, WholeTensors
+from ..measure.summaries import Summaries
+from ..util.ranks import Ranks
+from .destination import Destination
+from .failure_boundary import FailureBoundary
+from .quantity import LocalSummary, Outputs, Quantity, StepContext
+from .schedule import Due
+
+
+class Measuring:
+    """Holds the quantities of a run, and knows which are still at work on the present step."""
+
+    def __init__(self, destination: Destination, boundary: FailureBoundary) -> None:
+        self.quantities: list[Quantity] = []
+        self._destination = destination
+        self._boundary = boundary
+        self._at_work: list[Quantity] = []
+        self._unhooked: set[Quantity] = set()  # Their hooks failed, so they sit this step out.
+        self._measurements: list[tuple[Quantity, Measurement]] = []
+
+    def hook_forward(self, step: int, due: Due, hooks: ExitStack) -> None:
+        for quantity in self._due(step, due):
+            hook = partial(quantity.hook_forward, hooks)
+            if not self._boundary.attempt(quantity.name, hook, is_last=False):
+                self._unhooked.add(quantity)
+
+    def begin(self, step: StepContext) -> None:
+        self._at_work, self._measurements = self._due(step.row.step, step.due), []
+        self._unhooked.clear()
+
+    def drop_sample(self, step: StepContext) -> None:
+        """Only the quantities of every step go on."""
+        step.due = Due()
+        step.summaries.clear()
+        self._at_work = [q for q in self._at_work if q.is_due(step.row.step, step.due)]
+
+    def emit(self, event: str, step: StepContext) -> None:
+        """Calls that method of each quantity. One that fails gets no more events of this step."""
+        for quantity in list(self._at_work):
+            method = getattr(quantity, event)
+            if method.__func__ is getattr(Quantity, event):  # Most have no use for most events.
+                continue
+            work = partial(self._take, quantity, method, step)
+            if not self._boundary.attempt(quantity.name, work, is_last=False):
+                self._at_work.remove(quantity)
+
+    def finish(self, step: StepContext, ranks: Ranks, is_sharded: bool) -> None:
+        """The second and third stages."""
+        self._merge(step, ranks, is_sharded)
+        if self._destination.is_recording:
+            self.emit("measurements", step)
+        # Only now, since one quantity may add a column to another's measurement.
+        for quantity, measurement in self._measurements:
+            if quantity in self._at_work:
+                write = partial(self._write, step, measurement)
+                if not self._boundary.attempt(quantity.name, write, is_last=False):
+                    self._at_work.remove(quantity)
+        for quantity in self._at_work:
+            self._boundary.succeeded(quantity.name)
+
+    def _due(self, step: int, due: Due) -> list[Quantity]:
+        return [
+            quantity
+            for quantity in self.quantities
+            if self._destination.is_recording or quantity.needs_every_rank
+            if quantity.name not in self._boundary.given_up and quantity not in self._unhooked
+            if quantity.is_due(step, due)
+        ]
+
+    def _take(
+        self, quantity: Quantity, event: Callable[[StepContext], Outputs], step: StepContext
+    ) -> None:
+        for output in event(step):
+            if isinstance(output, Measurement):
+                self._measurements.append((quantity, output))
+            else:
+                self._write(step, output)
+            if not isinstance(output, WholeTensors | SentenceStates):  # These would fill memory.
+                step.observations.append(output)
+
+    def _write(self, step: StepContext, output: object) -> None:
+        self._destination.write(lambda writer: writer.write(step.row.step, output))
+
+    def _merge(self, step: StepContext, ranks: Ranks, is_sharded: bool) -> None:
+        """The schedule alone decides whether the ranks meet, so that no failure can part them."""
+        if ranks.size == 1 or not any(
+            quantity.needs_every_rank and quantity.is_due(step.row.step, step.due)
+            for quantity in self.quantities
+        ):
+            return
+        step.of_ranks = ranks.gather(step.summaries)
+        if is_sharded:
+            step.summaries = {}
+            self._boundary.attempt("the ranks' summaries", partial(_join_shards, step))
+
+
+def _join_shards(step: StepContext) -> None:
+    """A summary that one rank failed to make is left out, since the rest would be a wrong one."""
+    for key in step.of_ranks[0]:
+        if all(key in of_rank for of_rank in step.of_ranks):
+            step.summaries[key] = reduce(_joined, (of_rank[key] for of_rank in step.of_ranks))
+
+
+def _joined(first: LocalSummary, second: LocalSummary) -> LocalSummary:
+    if isinstance(first, Summaries) and isinstance(second, Summaries):
+        return first | second
+    assert not isinstance(first, Summaries)
+    return first + second
