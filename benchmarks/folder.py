@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
@@ -19,7 +20,14 @@ import numpy as np
 import pandas as pd
 
 from onmt_gradlog import open_run
-from onmt_gradlog.datatypes.measurements import PARAMETER_KINDS, Histograms, Measurement
+from onmt_gradlog.datatypes.lines import Lines
+from onmt_gradlog.datatypes.measurements import (
+    DOCUMENTED_KINDS,
+    PARAMETER_KINDS,
+    Histograms,
+    Measurement,
+)
+from onmt_gradlog.datatypes.outputs import SentenceStates
 from onmt_gradlog.datatypes.rows import StepRow
 from onmt_gradlog.datatypes.states import Origin
 from onmt_gradlog.store.reader import Run
@@ -80,7 +88,7 @@ def _stretch(samples: Run, path: Path, steps: int) -> None:
     for (sample, kind), long in scalars.groupby(["step", "kind"]):
         wide = long.pivot(index=["level", "name"], columns="stat", values="value")
         measurements[sample, kind] = Measurement(
-            tuple(wide.index), {s: wide[s].to_numpy() for s in wide}
+            DOCUMENTED_KINDS[kind], tuple(wide.index), {s: wide[s].to_numpy() for s in wide}
         )
     rows = itertools.cycle(samples.steps().itertuples(index=False))
     lines = np.random.default_rng(0).integers(1, 5_000_000, (SAMPLES, 64)).tolist()
@@ -89,14 +97,16 @@ def _stretch(samples: Run, path: Path, steps: int) -> None:
     for step in range(1, steps + 1):
         full = step % 1000 == 0 or step == 1
         sample = step // (1000 if full else 100) % SAMPLES + 1
-        for kind in PARAMETER_KINDS + ("state",) * full if step % 100 == 0 or step == 1 else ():
-            own = measurements[sample, kind]
-            names = [name for level, name in own.rows if full and level not in ("slice", "layer")]
+        kinds = [*PARAMETER_KINDS, "state"] if full else PARAMETER_KINDS
+        for kind in kinds if step % 100 == 0 or step == 1 else ():
+            found = measurements[sample, kind]
+            names = [name for level, name in found.rows if full and level not in ("slice", "layer")]
             histograms = _histograms(samples, sample, kind, names) if names else None
-            writer.write_measurement(step, kind, Measurement(own.rows, own.stats, histograms))
+            writer.write(step, replace(found, histograms=histograms))
         if full:
-            writer.write_sentences(step, "batch", list(samples.sentences(sample)))
-        writer.write_origins(step, [Origin("corpus", line) for line in lines[step % SAMPLES]])
+            writer.write(step, SentenceStates("batch", list(samples.sentences(sample))))
+        origins = [Origin("corpus", line) for line in lines[step % SAMPLES]]
+        writer.write(step, Lines.without_losses(origins))
         row = StepRow(step, *next(rows)[1:])
         writer.write_step(
             row,

@@ -22,7 +22,8 @@ from ..analysis.scoring import Score
 from ..api import load, prepare_scoring
 from ..errors import UsageError
 from ..nmt.corpora import training_corpora
-from ..nmt.tracing import Request, trace_to_folder
+from ..nmt.trace_folder import trace_to_folder
+from ..nmt.tracing import Request
 from ..util.messages import printable
 from ..util.overwriting import files_named_in, refuse_to_overwrite
 from ..util.ranks import Ranks
@@ -90,7 +91,7 @@ def _files(src: str, tgt: str | None) -> Corpus:
 def _inputs(args: Namespace, config: Any, loaded: Loaded) -> list[str]:
     flags = {name: value for name, value in vars(args).items() if name != "output"}
     shards = glob(escape(args.model.removesuffix(".pt")) + ".*safetensors")
-    return [args.model, *shards, *files_named_in([flags, config, loaded.source.config])]
+    return [args.model, *shards, *files_named_in([flags, config, loaded.trainer.config])]
 
 
 def _cells(score: Score, columns: Sequence[str]) -> list[str]:

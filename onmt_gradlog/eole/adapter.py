@@ -13,14 +13,16 @@ from eole.constants import CorpusTask, ModelType
 from eole.inputters.text_utils import Numericalizer, clean_example, tensorify
 from eole.modules import rmsnorm, rope
 from eole.transforms import AVAILABLE_TRANSFORMS, TransformPipe, get_transforms_cls, make_transforms
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from ..analysis.adapter_protocol import GROUPS, Batch, Example, SoftmaxPrediction, Vocabulary
 from ..analysis.examples import PIECE_MARKERS, steady_transforms
 from ..analysis.translation import in_default_batches
 from ..capture.parameters import Prefixes
 from ..datatypes.states import DECODER, ENCODER
+from ..datatypes.trainers import TrainerInfo
 from ..nmt.seq2seq import Conventions, describe
-from ..store.launches import Source
 from ..util.shadow import shadow
 from ..util.text import flattened
 from . import RELEASE
@@ -35,7 +37,7 @@ def groups(prefix: str = "") -> Prefixes:
     return {group: tuple(prefix + start for start in starts) for group, starts in own.items()}
 
 
-def source(command: str, config: Any) -> Source:
+def source(command: str, config: Any) -> TrainerInfo:
     """Trackers and their tokens stand at the top level, of which only a few keys are taken."""
     known = flattened(config.model.model_dump(warnings=False))
     known |= flattened(config.training.model_dump(warnings=False))
@@ -43,12 +45,10 @@ def source(command: str, config: Any) -> Source:
     for name, corpus in config.data.items():
         for key in ("path_src", "path_tgt", "transforms", "weight"):
             known[f"data.{name}.{key}"] = getattr(corpus, key, None)
-    return Source(command, "Eole", {"Eole": RELEASE, "torch": str(torch.__version__)}, known)
+    return TrainerInfo(command, "Eole", {"Eole": RELEASE, "torch": str(torch.__version__)}, known)
 
 
-def batch_from_call(
-    model: Any, native: Any, args: tuple[Any, ...], kwargs: Any, _: int = 0
-) -> Batch:
+def batch_from_call(model: Any, native: Any, args: tuple[Any, ...], kwargs: Any) -> Batch:
     src, tgt, lengths = args[:3]
     return Batch(native, args, kwargs, src, lengths, tgt[:, model.tgt_shift :])
 
@@ -115,11 +115,13 @@ class EoleAdapter:
         padding = batch.src.eq(self.model.src_pad_idx).unsqueeze(1)
         self.model.encoder(self.model.src_emb(batch.src), pad_mask=padding)
 
-    def predict(
-        self, batch: Batch, outputs: Any, sentences: int | None = None
-    ) -> SoftmaxPrediction:
-        features, gold = next(iter(outputs))[:sentences], batch.gold[:sentences]
-        return SoftmaxPrediction(features, gold, self.model.generator, self._criterion)
+    def some_rows(self, batch: Batch, rows: slice) -> Batch:
+        args, kwargs = tree_map_only(Tensor, lambda part: part[rows], (batch.args, batch.kwargs))
+        return batch_from_call(self.model, batch.native, args, kwargs)
+
+    def predict(self, batch: Batch, outputs: Any) -> SoftmaxPrediction:
+        features = next(iter(outputs))
+        return SoftmaxPrediction(features, batch.gold, self.model.generator, self._criterion)
 
     def translate(self, examples: Sequence[Example]) -> list[list[str]]:
         def best(group: Sequence[Example]) -> list[list[str]]:

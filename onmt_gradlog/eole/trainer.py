@@ -5,18 +5,22 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from eole.config.training import OptimizerConfig
 from eole.trainer import Trainer
 
+from ..analysis.adapter_protocol import Batch
 from ..datatypes.states import Origin
-from ..nmt.host import Host, true_line
+from ..datatypes.trainers import TrainerInfo
+from ..nmt.host import Host
+from ..nmt.line_numbers import true_line
 from ..nmt.session import Session
 from ..options import Options
-from ..store.launches import Source
 from ..util.ranks import Ranks
 from ..util.shadow import shadow
 from .adapter import EoleAdapter, batch_from_call, groups, source
@@ -55,10 +59,10 @@ def _host(trainer: Any, config: Any, vocabs: Any) -> Host:
     training, model = config.training, getattr(trainer.model, "_orig_mod", trainer.model)
     is_compiled = model is not trainer.model
     ranks = Ranks.of_this_job(len(training.gpu_ranks)) if trainer.config.n_gpu > 1 else Ranks()
-    stride = max(1, len(training.gpu_ranks)) * max(1, training.num_workers)
-    corpora = {name: own for name, own in config.data.items() if name != "valid"}
+    workers = max(1, len(training.gpu_ranks)) * max(1, training.num_workers)
+    corpora = {name: corpus for name, corpus in config.data.items() if name != "valid"}
     # A streamed corpus is dealt out by shards, and has no lines to point at.
-    in_files = {name for name, own in corpora.items() if not str(own.path_src).startswith("hf://")}
+    in_files = {name for name in corpora if not str(corpora[name].path_src).startswith("hf://")}
     transforms = [corpus.transforms or [] for corpus in corpora.values()]
     gaps = {
         "torch_compile hides the states of training batches; probes still give theirs": is_compiled,
@@ -66,22 +70,19 @@ def _host(trainer: Any, config: Any, vocabs: Any) -> Host:
         "a streamed corpus has no line numbers": len(in_files) < len(corpora),
     }
     return Host(
-        source=_in_force(config),
+        trainer=_in_force(config),
         model=trainer.model,
-        groups=groups("_orig_mod." * is_compiled),
+        criterion=trainer.train_loss.criterion,
+        groups=groups("_orig_mod." if is_compiled else ""),
         optim=trainer.optim,
         ranks=ranks,
         adapter=partial(
             EoleAdapter, model, trainer.train_loss.criterion, vocabs, config, transforms
         ),
-        batch=partial(batch_from_call, model),
-        origins=lambda batch: [
-            Origin(name, true_line(number, stride) if name in in_files else None)
-            for name, number in zip(batch["cid"], batch["cid_line_number"], strict=True)
-        ],
-        tokens=lambda stats: stats.n_tokens,
+        batches=_Batches(model, in_files, workers),
+        tokens=attrgetter("n_tokens"),
         default_folder=f"{training.model_path.rstrip('/')}_gradlog",
-        saver=_Saver(trainer.model_saver) if trainer.model_saver else None,
+        checkpoints=_CheckpointFiles(trainer.model_saver) if trainer.model_saver else None,
         resumed_from=step_folder(training.train_from) if training.train_from else None,
         tensorboard_dir=os.path.join(config.tensorboard_log_dir_dated, "gradlog")
         if config.tensorboard and config.tensorboard_log_dir_dated
@@ -93,27 +94,53 @@ def _host(trainer: Any, config: Any, vocabs: Any) -> Host:
     )
 
 
-def _in_force(config: Any) -> Source:
+def _in_force(config: Any) -> TrainerInfo:
     """On a resume the checkpoint's optimizer options win, unless they are reset."""
     known, training = source("train", config), config.training
     if not training.train_from or training.reset_optim not in ("none", "states"):
         return known
     saved = json.loads((Path(training.train_from) / "config.json").read_bytes()).get("training", {})
     fields = {k: field for k, field in OptimizerConfig.model_fields.items() if k != "reset_optim"}
-    return known._replace(
-        config={**known.config, **{k: saved.get(k, f.default) for k, f in fields.items()}}
-    )
+    in_checkpoint = {key: saved.get(key, field.default) for key, field in fields.items()}
+    return replace(known, config={**known.config, **in_checkpoint})
 
 
-class _Saver:
-    def __init__(self, own: Any) -> None:
-        self.own = own
+class _Batches:
+    """Reads Eole's batches for the `Host`."""
+
+    is_time_first = False
+
+    def __init__(self, model: Any, corpora_in_files: set[str], workers: int) -> None:
+        self._model = model
+        self._corpora_in_files = corpora_in_files
+        self._workers = workers
+
+    def as_called(
+        self, native: Any, args: tuple[Any, ...], kwargs: dict[str, Any], chunk: int
+    ) -> Batch:
+        return batch_from_call(self._model, native, args, kwargs)
+
+    def origins(self, native: Any) -> list[Origin]:
+        corpora = enumerate(native["cid"])
+        return [Origin(corpus, self.later_line(native, row, 0)) for row, corpus in corpora]
+
+    def later_line(self, native: Any, row: int, distance: int) -> int | None:
+        if native["cid"][row] not in self._corpora_in_files:
+            return None
+        return true_line(native["cid_line_number"][row] + distance * self._workers, self._workers)
+
+
+class _CheckpointFiles:
+    """Knows the files that the framework's saver writes."""
+
+    def __init__(self, saver: Any) -> None:
+        self.saver = saver
 
     def path(self, step: int) -> Path:
-        return Path(self.own.model_path) / f"step_{step}"
+        return Path(self.saver.model_path) / f"step_{step}"
 
     def renamed(self, suffix: str) -> AbstractContextManager[None]:
-        return shadow(self.own, model_path=self.own.model_path.rstrip("/") + suffix)
+        return shadow(self.saver, model_path=self.saver.model_path.rstrip("/") + suffix)
 
     @contextmanager
     def all_or_nothing(self, step: int) -> Iterator[None]:

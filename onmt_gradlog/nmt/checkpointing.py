@@ -2,47 +2,47 @@
 
 import os
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
-from itertools import count
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from functools import partial
+from itertools import chain, count
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
 from ..edits import state_file
-from ..measure.statistics import norms
 from ..measure.values import on_host
 from ..store.resuming import Checkpoint
+from ..training.guard import bad_values
 from ..training.recorder import Recorder
 from ..util.messages import describe_error, logger
 from ..util.shadow import shadow
-from .host import Host, Saver
+from .host import CheckpointFiles, Host
 
 _FINGERPRINT_VALUES = 256
 
 
 class Checkpointing:
+    """Stands in for the saver's `save`, and saves the last finite weights when a run stops."""
+
     def __init__(self, host: Host, recorder: Recorder) -> None:
         self._host = host
         self._recorder = recorder
-        self._writes = host.ranks.rank == 0
         self._saved: list[Path] = []
-        # The step, and the checkpoint, whose weights are known to be the model's own.
-        self._latest = recorder.schedule.first_step - 1, host.resumed_from
+        # The latest step that has a checkpoint, and that checkpoint if it holds the model's own
+        # weights and not a moving average of them.
+        self._latest_step = recorder.schedule.first_step - 1
+        self._latest_path = host.resumed_from
 
-    @contextmanager
-    def attached(self) -> Iterator[None]:
-        if (saver := self._host.saver) is None:
-            yield
-            return
-        plain = saver.own.save
-        with shadow(saver.own, save=lambda *args, **kw: self._save(saver, plain, *args, **kw)):
-            yield
+    def attached(self) -> AbstractContextManager[None]:
+        files = self._host.checkpoints
+        if files is None:
+            return nullcontext()
+        return shadow(files.saver, save=partial(self._save, files, files.saver.save))
 
     def continues(self, root: Path) -> bool:
         """Whether the weights that this launch starts from are those of the run in `root`."""
-        (step, path), saver = self._latest, self._host.saver
+        step, path, files = self._latest_step, self._latest_path, self._host.checkpoints
         if path is None:  # A fork has set the step itself.
             return True
         weights = self._recorder.parameters.tensors
@@ -50,26 +50,26 @@ class Checkpointing:
             step,
             {name: list(weight.shape) for name, weight in weights.items()},
             _fingerprint(weight for weight in weights.values() if weight.requires_grad),
-            is_named_as_ours=bool(saver and saver.path(step).resolve() == path.resolve()),
+            is_named_as_ours=bool(files and files.path(step).resolve() == path.resolve()),
         ).continues(root)
 
     def save_last_finite(self, step: int) -> str:
         """Saves the weights as they are after `step`, and says what became of them."""
-        saver = self._host.saver
+        files = self._host.checkpoints
         # Before any return: in older releases only rank 0 has a saver, and all must take part.
-        suffix = self._host.ranks.gather(_free_suffix(saver, step) if saver else "")[0]
-        if saver is None:
+        suffix = self._host.ranks.gather(_free_suffix(files, step) if files else "")[0]
+        if files is None:
             return ""
         if not self._weights_are_finite():
             return ". The weights were already non-finite: resume from an earlier checkpoint"
-        if self._latest[0] == step and self._latest[1]:
-            return f". The last finite weights are in {self._latest[1]}"
-        with saver.renamed(suffix), shadow(saver.own, keep_checkpoint=-1, last_saved_step=None):
-            path = saver.path(step)
+        if self._latest_step == step and self._latest_path:
+            return f". The last finite weights are in {self._latest_path}"
+        with files.renamed(suffix), shadow(files.saver, keep_checkpoint=-1, last_saved_step=None):
+            path = files.path(step)
             try:
                 # Half a checkpoint would pass for the newest one.
-                with saver.all_or_nothing(step) if self._writes else nullcontext():
-                    saver.own.save(step)
+                with files.all_or_nothing(step) if self._recorder.is_writer else nullcontext():
+                    files.saver.save(step)
             except Exception as error:  # Each format's library has an error of its own.
                 self._remove_orphans()
                 reason = describe_error(error)
@@ -80,37 +80,38 @@ class Checkpointing:
 
     def _save(
         self,
-        saver: Saver,
-        plain: Any,
+        files: CheckpointFiles,
+        plain_save: Callable[..., None],
         step: int,
         moving_average: Sequence[Tensor] | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
-        recorder, path = self._recorder, saver.path(step)
-        if saver.own.keep_checkpoint == 0 or step == saver.own.last_saved_step:
+        recorder, saver, path = self._recorder, files.saver, files.path(step)
+        if saver.keep_checkpoint == 0 or step == saver.last_saved_step:
             return
-        # These come first, so that a checkpoint which exists has its record and its state.
+        # These come first, so that a checkpoint which exists has its record and its edits' state.
         weights = moving_average or recorder.parameters.tensors.values()
-        recorder.record.attempt(
-            "checkpoints", lambda w: w.write_fingerprint(step, _fingerprint(weights))
-        )
-        recorder.record.sync()
-        if self._writes:
-            self._saved.append(path)
-            try:
-                state_file.save(recorder.edits, state_file.beside(path))
-            except (OSError, TypeError) as error:
-                logger.warning("gradlog cannot save the edits' state beside %s: %s", path, error)
-        guards = recorder.options.gradlog_on_nonfinite != "continue"
-        spoilt = guards and not self._weights_are_finite()
-        if spoilt and self._writes:
-            logger.warning(
-                "gradlog keeps the earlier checkpoints, since these weights are not finite"
-            )
-        with shadow(saver.own, keep_checkpoint=-1) if spoilt else nullcontext():
-            plain(step, moving_average=moving_average, **kwargs)
-        self._latest = step, None if moving_average else path
+        recorder.write("checkpoints", lambda to: to.write_fingerprint(step, _fingerprint(weights)))
+        recorder.sync()
+        if recorder.is_writer:
+            self._save_edits(path)
+        with ExitStack() as stack:
+            is_guarded = recorder.options.gradlog_on_nonfinite != "continue"
+            if is_guarded and not self._weights_are_finite():
+                stack.enter_context(shadow(saver, keep_checkpoint=-1))
+                logger.warning(
+                    "gradlog keeps the earlier checkpoints, since these weights are not finite"
+                )
+            plain_save(step, moving_average=moving_average, **kwargs)
+        self._latest_step, self._latest_path = step, None if moving_average else path
         self._remove_orphans()
+
+    def _save_edits(self, checkpoint: Path) -> None:
+        self._saved.append(checkpoint)
+        try:
+            state_file.save(self._recorder.edits, state_file.beside(checkpoint))
+        except Exception as error:
+            logger.warning("gradlog cannot save the edits' state beside %s: %s", checkpoint, error)
 
     def _remove_orphans(self) -> None:
         """The edits' state goes when its checkpoint does."""
@@ -120,14 +121,14 @@ class Checkpointing:
                 state_file.beside(path).unlink()
 
     def _weights_are_finite(self) -> bool:
-        return not norms(list(self._recorder.parameters.tensors.values())).nonfinite.any()
+        return not bad_values(self._recorder.parameters.tensors)
 
 
-def _free_suffix(saver: Saver, step: int) -> str:
-    for number in count():
-        suffix = f"_stopped{number if number > 1 else ''}" if number else ""
-        with saver.renamed(suffix):
-            if not os.path.lexists(saver.path(step)):
+def _free_suffix(files: CheckpointFiles, step: int) -> str:
+    """The first of "", "_stopped", "_stopped2" and so on that overwrites no checkpoint."""
+    for suffix in chain(["", "_stopped"], (f"_stopped{number}" for number in count(2))):
+        with files.renamed(suffix):
+            if not os.path.lexists(files.path(step)):
                 break
     return suffix
 

@@ -1,21 +1,23 @@
-"""A framework's trainer, as the core sees it.
+"""A translation framework's trainer, as this package sees it.
 
-OpenNMT-py and Eole wrap torch's optimizer alike: `optim` has `training_step`, `learning_rate()`,
-`backward(loss)`, `_optimizer`, `_scaler`, and a `step()` that unscales, clips and updates.
+OpenNMT-py and Eole wrap torch's optimizer, count statistics and save checkpoints in the same way.
+The protocols below say what we use of each.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ..analysis.adapter_protocol import Adapter, Batch
 from ..capture.parameters import Prefixes
 from ..datatypes.states import Origin
-from ..store.launches import Source
+from ..datatypes.trainers import TrainerInfo
+from ..util.protocols import LossScaler
 from ..util.ranks import Ranks
 
 TENSOR_PARALLEL = (
@@ -24,10 +26,48 @@ TENSOR_PARALLEL = (
 )
 
 
-class Saver(Protocol):
-    """`own` has `save(step, moving_average)`, `keep_checkpoint` and `last_saved_step`."""
+class TrainerOptimizer(Protocol):
+    """The framework's wrapper around torch's optimizer."""
 
-    own: Any
+    _optimizer: Optimizer
+
+    @property
+    def training_step(self) -> int:
+        """The number of the step that comes next."""
+
+    def learning_rate(self) -> float: ...
+
+    def backward(self, loss: Tensor) -> None: ...
+
+    def step(self) -> None:
+        """Unscales, clips and updates, all in this one call."""
+
+
+class Statistics(Protocol):
+    """The framework's sums over some batches."""
+
+    loss: float
+
+    def update(self, other: "Statistics") -> None: ...
+
+    def accuracy(self) -> float: ...
+
+    def ppl(self) -> float: ...
+
+
+class ModelSaver(Protocol):
+    """The framework's writer of checkpoints."""
+
+    keep_checkpoint: int
+    last_saved_step: int | None
+
+    def save(self, step: int, moving_average: Iterable[Tensor] | None = None) -> None: ...
+
+
+class CheckpointFiles(Protocol):
+    """What an adapter knows of the files that its framework's saver writes."""
+
+    saver: ModelSaver
 
     def path(self, step: int) -> Path: ...
 
@@ -38,20 +78,37 @@ class Saver(Protocol):
         """If the block fails, nothing of that step's checkpoint is left."""
 
 
+class Batches(Protocol):
+    """What an adapter knows of its framework's batches, which are opaque to the rest of us."""
+
+    is_time_first: bool  # Whether the criterion sees all the first tokens before the second ones.
+
+    def as_called(
+        self, native: object, args: tuple[Any, ...], kwargs: dict[str, Any], chunk: int
+    ) -> Batch:
+        """From the model's arguments. `chunk` counts the parts of a truncated target, from 0."""
+
+    def origins(self, native: object) -> Sequence[Origin] | None: ...
+
+    def later_line(self, native: object, row: int, distance: int) -> int | None:
+        """The number of the line that the reader met `distance` lines after this row's first."""
+
+
 @dataclass
 class Host:
-    source: Source
+    """Everything that a `Session` needs from one trainer."""
+
+    trainer: TrainerInfo
     model: nn.Module
+    criterion: nn.Module | None
     groups: Prefixes
-    optim: Any
+    optim: TrainerOptimizer
     ranks: Ranks
     adapter: Callable[[], Adapter]
-    # A batch as the model was called with it: its arguments, its keywords and the chunk's number.
-    batch: Callable[[Any, tuple[Any, ...], dict[str, Any], int], Batch]
-    origins: Callable[[Any], Sequence[Origin] | None]
-    tokens: Callable[[Any], int]  # From the framework's statistics of a batch.
+    batches: Batches
+    tokens: Callable[[Statistics], int]  # The target tokens that some statistics cover.
     default_folder: str
-    saver: Saver | None = None
+    checkpoints: CheckpointFiles | None = None
     resumed_from: Path | None = None
     tensorboard_dir: str | None = None
     rank_divisor: int = 1  # What the all-reduce divides by.
@@ -59,9 +116,8 @@ class Host:
     sees_states: bool = True  # Hooks do not reach into a compiled model.
     gaps: Sequence[str] = ()  # What cannot be recorded here, in words for the log.
 
-
-def true_line(number: int, stride: int) -> int:
-    """From 1. Readers take `stride` lines in turn, but number them as if they took one."""
-    return (
-        number // stride**2 * stride**2 + number % stride * stride + number // stride % stride + 1
-    )
+    @property
+    def scaler(self) -> LossScaler | None:
+        """The optimizer's loss scaler, if one is at work."""
+        scaler: LossScaler | None = getattr(self.optim, "_scaler", None)
+        return scaler if scaler is not None and scaler.is_enabled() else None

@@ -1,30 +1,37 @@
 """The states of fixed sentences, in eval mode, and the gradient's flow through them."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ..analysis.adapter_protocol import Adapter, Example
 from ..analysis.evaluation import Evaluator
 from ..analysis.examples import Corpus, InPieces, Text, Tokenizer, windows
+from ..datatypes.measurements import PROBE
+from ..datatypes.outputs import SentenceStates
 from ..datatypes.states import StateKey
 from ..errors import UsageError
 from ..measure.state_pools import FlowPool, StatePool
-from ..options import Options
-from ..store.writer import RunWriter
-from ..training.quantity import Quantity, Sample
-from ..util.messages import format_duration, logger
+from ..training.quantities.hidden_states import bytes_of
+from ..training.quantity import Outputs, Quantity, Setup, StepContext
+from ..training.schedule import Interval
+from ..util.messages import counted, format_duration, logger
 
 _WINDOW = 32  # Sentences whose states are in memory together.
 
 
 class Probes(Quantity):
+    """Runs the probe files through the model at each state step, before the weights move."""
+
     name = "probes"
+    kinds = (PROBE,)
+    switch = "gradlog_probe_src"
+    intervals = ("states",)
 
     def __init__(
-        self, adapter: Adapter, options: Options, keys: Sequence[StateKey], samples: int
+        self, setup: Setup, adapter: Adapter, keys: Sequence[StateKey], last_step: int
     ) -> None:
-        """`samples` is how often they will run, for a forecast of their time."""
-        src, tgt = options.gradlog_probe_src, options.gradlog_probe_tgt
+        super().__init__(setup)
+        src, tgt = setup.options.gradlog_probe_src, setup.options.gradlog_probe_tgt
         self._has_targets = bool(tgt) or adapter.is_language_model
         offered = adapter.layout.offered(heads=True, has_targets=self._has_targets)
         keys = [key for key in keys if key in offered]
@@ -37,34 +44,37 @@ class Probes(Quantity):
         except UsageError as error:
             named = "gradlog_probe_src" + (", gradlog_probe_tgt" if tgt else "")
             raise UsageError(f"{named}: {error}") from error
-        self._model = adapter.model
         self._evaluator = Evaluator(adapter, keys, self._has_targets)
-        self._unforecast = samples
+        self._samples = setup.schedule.count("states", last_step)
+        self._bytes: int | None = None
 
-    def is_due(self, sample: Sample) -> bool:
-        return sample.due.states
+    def size(self) -> Mapping[Interval, int] | None:
+        return None if self._bytes is None else {"states": self._bytes}
 
-    def on_gradients(self, sample: Sample, writer: RunWriter) -> None:
-        step, start = sample.row.step, time.perf_counter()
-        pool, flow = StatePool(next(self._model.parameters()).device), FlowPool()
+    def on_gradients(self, step: StepContext) -> Outputs:
+        started, is_first = time.perf_counter(), self._bytes is None
+        pool, flow = StatePool(self.setup.parameters.device), FlowPool()
+        self._bytes = 0
         for window in windows(self.examples, _WINDOW):
             if self._has_targets:
                 flow.add(self._evaluator.last_word_gradients(window))
             sentences = self._evaluator.states(window)
             pool.add(sentences)
-            writer.write_sentences(step, "probe", sentences, start=window[0].line - 1)
-        writer.write_measurement(step, "probe", pool.measurement())
-        writer.write_flow(step, flow.rows())
-        if self._unforecast:
-            seconds = time.perf_counter() - start
-            logger.info(
-                "gradlog's %s probe lines took %s, which makes about %s over %s samples",
-                f"{len(self.examples):,}",
-                format_duration(seconds),
-                format_duration(seconds * self._unforecast),
-                f"{self._unforecast:,}",
-            )
-            self._unforecast = 0
+            self._bytes += bytes_of(sentences)
+            yield SentenceStates("probe", sentences, start=window[0].line - 1)
+        yield pool.measurement(PROBE)
+        yield flow.flow()
+        if is_first:
+            self._log_time(time.perf_counter() - started)
+
+    def _log_time(self, seconds: float) -> None:
+        logger.info(
+            "gradlog's %s took %s, which makes about %s over %s",
+            counted(len(self.examples), "probe line"),
+            format_duration(seconds),
+            format_duration(seconds * self._samples),
+            counted(self._samples, "sample"),
+        )
 
 
 def _examples(adapter: Adapter, corpus: Corpus) -> list[Example]:

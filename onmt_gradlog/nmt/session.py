@@ -1,123 +1,165 @@
-"""Sets a recorder up for one trainer, and takes it down again."""
+"""Joins a recorder to one translation trainer, for the length of its training."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack
-from functools import cached_property
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
+from itertools import groupby
 from typing import Any
 
 from ..analysis.adapter_protocol import Adapter
 from ..analysis.evaluation import choose_states
 from ..capture.parameters import Parameters
 from ..capture.state_capture import Selection
-from ..datatypes.states import Sentence
-from ..diagnose.parameter_rules import hidden_layers, not_optimized, unheld
+from ..datatypes.rows import StepRow
+from ..diagnose.facts import DroppedBatches, UntrainedParameters
 from ..edits import state_file
-from ..errors import UsageError
-from ..options import OPEN_ENDED_STEPS, Options
-from ..training.forecast import log_size
+from ..errors import NonFiniteGradient, UsageError
+from ..options import Options
+from ..training.quantity import Passes
 from ..training.recorder import Recorder
 from ..util.messages import describe_error, logger
-from .accumulation import Accumulation
+from ..util.shadow import shadow
+from .accumulation import Accumulation, StepWork
+from .batch_states import BatchStates
 from .checkpointing import Checkpointing
-from .host import Host
+from .host import Host, Statistics
+from .optimizer_step import recorded_step
 from .probes import Probes
+from .translation_batch import TranslationBatch
 
 
 class Session:
+    """An adapter's `Trainer` subclass makes one, and calls it from its own methods."""
+
     def __init__(self, host: Host, options: Options, train_steps: int) -> None:
-        self.host = host
-        self.selection: Selection | None = None
         self.undo = ExitStack()
-        self._probes: Probes | None = None
-        first_step = host.optim.training_step
-        self._last_step = train_steps if train_steps > 0 else first_step + OPEN_ENDED_STEPS - 1
+        self._host = host
         with host.ranks.failing_together():
-            self._prepare(options.for_run(train_steps, host.default_folder), first_step)
-        self.checkpointing = Checkpointing(host, self.recorder)
+            self._prepare(options.for_run(train_steps, host.default_folder), train_steps)
+        self._checkpointing = Checkpointing(host, self._recorder)
         with host.ranks.failing_together():
-            if host.ranks.rank == 0:
+            if self._recorder.is_writer:
                 self._open()
-        self.undo.enter_context(self.checkpointing.attached())
+        self.undo.enter_context(self._checkpointing.attached())
 
+    @contextmanager
     def accumulating(
-        self, batches: Sequence[Any], normalization: float, stats: Any, accum_count: int
-    ) -> AbstractContextManager[None]:
-        """The trainer's own work on these batches belongs inside. `stats` is what it updates."""
-        site = "batch" if accum_count == 1 else "accumulated"
-        return Accumulation(self, batches, normalization, stats, site).attached()
+        self, batches: Sequence[object], normalization: float, stats: Statistics, accum_count: int
+    ) -> Iterator[None]:
+        """The trainer's own work on these batches belongs inside. `stats` is what it updates.
 
-    def validated(self, step: int, stats: Any) -> None:
-        if stats is not None and self.host.tokens(stats):
+        That work holds one optimizer step, or one per chunk under `truncated_decoder`. Standing
+        in for `optim.step` covers every place that calls it, in any release or fork.
+        """
+        optim = self._host.optim
+        site = "batch" if accum_count == 1 else "accumulated"
+        step = partial(self._step, optim.step, len(batches), site, float(normalization))
+        with self._passes.following(batches, stats), shadow(optim, step=step):
+            yield
+        self._notice_dropped(self._passes.take_work(), len(batches), made_update=False)
+
+    def validated(self, step: int, stats: Statistics | None) -> None:
+        if stats is not None and self._host.tokens(stats):
             metrics = {"accuracy": stats.accuracy(), "perplexity": stats.ppl()}
             metrics |= getattr(stats, "computed_metrics", None) or {}
-            self.recorder.validated(step, {name: float(value) for name, value in metrics.items()})
+            self._recorder.validated(step, {name: float(value) for name, value in metrics.items()})
 
     def close(self) -> None:
         self.undo.close()
 
+    def _step(
+        self,
+        plain_step: Callable[..., object],
+        batches: int,
+        site: str,
+        normalization: float,
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> object:
+        host, work = self._host, self._passes.take_work()
+        row = StepRow(
+            step=host.optim.training_step,
+            micro_batches=batches,
+            site=site,
+            loss=work.summed_loss / work.tokens if work.tokens else math.nan,
+            tokens=work.tokens,
+            normalization=normalization,
+            learning_rate=float(host.optim.learning_rate()),
+            loss_scale=host.scaler.get_scale() if host.scaler else 1.0,
+        )
+        self._notice_dropped(work, batches, made_update=True)
+        passes = Passes(
+            is_scaled=host.scaler is not None,
+            loss_is_bad=not math.isfinite(work.summed_loss),
+            micro_batches=self._micro_batches(work, normalization * host.rank_divisor),
+        )
+        try:
+            with self._passes.paused(), recorded_step(host, self._recorder, row, passes):
+                return plain_step(*args, **kwargs)
+        except NonFiniteGradient as error:
+            where_saved = self._checkpointing.save_last_finite(row.step - 1)
+            raise NonFiniteGradient(f"{error}{where_saved}") from None
+
+    def _micro_batches(self, work: StepWork, divisor: float) -> list[TranslationBatch]:
+        counted = [call for call in work.calls if call.is_counted]
+        return [
+            TranslationBatch(list(chunks), self._adapter, divisor)
+            for _, chunks in groupby(counted, key=lambda call: id(call.native))
+        ]
+
+    def _notice_dropped(self, work: StepWork, batches: int, made_update: bool) -> None:
+        if dropped := [call for call in work.calls if not call.is_counted]:
+            reached_backward = any(call.reached_backward for call in dropped)
+            event = DroppedBatches(len(dropped), batches, reached_backward, made_update)
+            self._recorder.notice(self._host.optim.training_step, event)
+
     @cached_property
-    def adapter(self) -> Adapter | None:
+    def _adapter(self) -> Adapter | None:
         """None for a fork's model that we cannot make out, which then has no replay."""
         try:
-            return self.host.adapter()
+            return self._host.adapter()
         except Exception as error:
-            if self.recorder.options.log_hidden_states:
+            if self._recorder.options.log_hidden_states:
                 raise UsageError(f"log_hidden_states: {describe_error(error)}") from error
             logger.info("gradlog cannot replay this model's steps (%s)", describe_error(error))
             return None
 
-    def log_size(self, sentences: Sequence[Sentence]) -> None:
-        """Waits for the first batch, since the size of the states depends on its lengths."""
-        recorder, states, values = self.recorder, 0, 0.0
-        if self.selection and sentences:
-            limit = recorder.options.gradlog_sentences or len(sentences)
-            tokens = sum(len(s.src) + len(s.tgt) for s in sentences) * min(
-                1, limit / len(sentences)
-            )
-            tokens += (
-                sum(len(e.src) + len(e.tgt) for e in self._probes.examples) if self._probes else 0
-            )
-            matrices = (p for p in self.host.model.generator.parameters() if p.dim() == 2)  # type: ignore[union-attr]
-            keys, units = self.selection.keys.values(), next(matrices).shape[1]
-            length = max(len(sentence.src) for sentence in sentences)
-            # Each name covers one side, and two directions share the units between them.
-            widths = sum(units if k.columns == "units" else length for k in keys if not k.reverse)
-            states, values = len(keys), tokens / 2 * widths
-        options, schedule = recorder.options, recorder.schedule
-        log_size(options, recorder.chosen, schedule, self._last_step, states, int(values))
-
-    def _prepare(self, options: Options, first_step: int) -> None:
-        """Everything that can be wrong with the options, before the folder is touched."""
-        host = self.host
+    def _prepare(self, options: Options, train_steps: int) -> None:
+        """Finds everything that can be wrong with the options, before the folder is touched."""
+        host, first_step = self._host, self._host.optim.training_step
         parameters = Parameters(host.model, lambda: host.groups, host.optim._optimizer)
-        self.recorder = Recorder(
-            options, parameters, host.source, first_step, host.ranks, host.never_used
+        last_step = train_steps if train_steps > 0 else None
+        self._recorder = Recorder(
+            options, parameters, host.trainer, host.ranks, first_step, last_step, host.never_used
         )
-        if options.log_hidden_states and host.ranks.rank == 0 and self.adapter:
-            layout, heads = self.adapter.layout, options.gradlog_heads
-            withheld = {"gradlog_heads": layout.offered(heads=True)}
-            keys = choose_states(
-                "gradlog_states", options.gradlog_states, layout.offered(heads), withheld
-            )
-            self.selection = Selection(layout, keys) if host.sees_states else None
-            if options.gradlog_probe_src:
-                samples = self.recorder.schedule.count(options.gradlog_state_every, self._last_step)
-                self._probes = Probes(self.adapter, options, keys, samples)
-            if heads and not layout.attentions:
-                logger.warning("gradlog_heads has no effect without multi-head attention")
-            for gap in layout.gaps:
-                logger.info("gradlog: %s", gap)
+        self._passes = Accumulation(host, self._recorder)
+        if self._adapter and self._recorder.is_writer and options.log_hidden_states:
+            self._add_states(self._adapter, options)
         if first_step > 1 and host.resumed_from:
-            state_file.restore(self.recorder.edits, state_file.beside(host.resumed_from))
+            state_file.restore(self._recorder.edits, state_file.beside(host.resumed_from))
+
+    def _add_states(self, adapter: Adapter, options: Options) -> None:
+        recorder, layout = self._recorder, adapter.layout
+        offered = layout.offered(options.gradlog_heads)
+        withheld = {"gradlog_heads": layout.offered(heads=True)}
+        keys = choose_states("gradlog_states", options.gradlog_states, offered, withheld)
+        if self._host.sees_states:
+            selection = Selection(layout, keys)
+            recorder.add(BatchStates(recorder.setup, selection, adapter.vocabulary, self._passes))
+        if options.gradlog_probe_src:
+            recorder.add(Probes(recorder.setup, adapter, keys, recorder.last_step))
+        if options.gradlog_heads and not layout.attentions:
+            logger.warning("gradlog_heads has no effect without multi-head attention")
+        for gap in layout.gaps:
+            logger.info("gradlog: %s", gap)
 
     def _open(self) -> None:
-        recorder, more = self.recorder, [self._probes] if self._probes else []
-        recorder.open(self.checkpointing.continues, self.host.tensorboard_dir, more)
+        recorder, parameters = self._recorder, self._recorder.parameters
+        recorder.open(self._checkpointing.continues, self._host.tensorboard_dir)
         self.undo.callback(recorder.close)
-        first_step = recorder.schedule.first_step
-        recorder.record.report(hidden_layers(first_step, recorder.parameters.hidden()))
-        recorder.record.report(
-            not_optimized(recorder.schedule.first_step, unheld(recorder.parameters))
-        )
-        for gap in self.host.gaps:
+        untrained = UntrainedParameters(list(parameters.hidden()), parameters.unheld())
+        recorder.notice(recorder.schedule.first_step, untrained)
+        for gap in self._host.gaps:
             logger.info("gradlog: %s", gap)

@@ -1,34 +1,30 @@
-"""States and gradients of saved checkpoints: in memory, or streamed into a run folder."""
+"""States and gradients of saved a saved checkpoint, on the lines that the user gives."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
 from torch import Tensor
-from tqdm import tqdm
 
 from ..analysis.adapter_protocol import Example, Loaded
 from ..analysis.attribution import METHODS, attribute
-from ..analysis.evaluation import Evaluator, choose_states
+from ..analysis.evaluation import Evaluator, choose_states, evaluating
 from ..analysis.examples import Corpus, Tokenizer, windows
-from ..analysis.isolation import evaluating
 from ..capture.parameters import Parameters
-from ..datatypes.rows import FLOW_ROWS, StepRow
+from ..datatypes.rows import FLOW_ROWS
 from ..datatypes.states import DECODER, ENCODER, Sentence, StateKey
-from ..diagnose.checkpoint_rules import CheckpointRules
 from ..errors import UsageError
-from ..measure.parameter_rows import Outline
-from ..measure.state_pools import FlowPool, StatePool
-from ..measure.statistics import summarize
+from ..measure.state_pools import FlowPool
 from ..options import globs
-from ..store import launches, sentence_files
-from ..store.writer import RunWriter
+from ..store import sentence_files
 from ..util.messages import logger
 
 
 @dataclass(frozen=True, repr=False)
 class Trace:
+    """What `onmt_gradlog.trace` returns."""
+
     sentences: list[Sentence]
     gradients: dict[str, Tensor]  # Of the summed loss; empty without targets.
     flow: pd.DataFrame  # As `Run.flow`; empty unless asked for.
@@ -36,14 +32,17 @@ class Trace:
 
     def __repr__(self) -> str:
         states = len(self.sentences[0].states) if self.sentences else 0
+        flow = "no flow" if self.flow.empty else "flow"
         return (
             f"<Trace of {len(self.sentences):,} sentences with {states} states each, "
-            f"{len(self.gradients)} gradients and {'no ' * self.flow.empty}flow>"
+            f"{len(self.gradients)} gradients and {flow}>"
         )
 
 
 @dataclass(frozen=True)
 class Request:
+    """What the user asked `trace` for."""
+
     corpus: Corpus
     states: Any = None
     flow: bool = False
@@ -59,6 +58,8 @@ class Request:
 
 
 class Tracer:
+    """Runs one checkpoint over the lines of a request, a window of them at a time."""
+
     def __init__(self, loaded: Loaded, request: Request) -> None:
         self._adapter = adapter = loaded.adapter
         self._request = request
@@ -75,32 +76,20 @@ class Tracer:
         request, layout, name = self._request, self._adapter.layout, self._request.name
         targets = "-tgt or -decode" if request.from_command else "tgt_lines or decode=True"
         method = request.attribute
-        for wrong, problem in (
-            (
-                request.flow and not has_targets,
-                f"gradient flow needs target sentences: give {targets}",
-            ),
-            (
-                method not in (None, *METHODS),
-                f"{name('attribute', '')} must be saliency or integrated",
-            ),
-            (method and not has_targets, f"attribution needs target sentences: give {targets}"),
-            (
-                method and not layout.word_vectors,
-                "attribution needs a table of source word vectors",
-            ),
-            (request.decode and request.corpus.tgt, f"give {targets}, not both"),
-            (
-                request.decode and self._adapter.is_language_model,
-                f"a language model predicts its own input: leave out {name('decode')}",
-            ),
-            (
-                request.heads and not layout.attentions,
-                f"this model has no multi-head attention: leave out {name('heads')}",
-            ),
-        ):
-            if wrong:
-                raise UsageError(problem)
+        if request.flow and not has_targets:
+            raise UsageError(f"gradient flow needs target sentences: give {targets}")
+        if method not in (None, *METHODS):
+            raise UsageError(f"{name('attribute', '')} must be saliency or integrated")
+        if method and not has_targets:
+            raise UsageError(f"attribution needs target sentences: give {targets}")
+        if method and not layout.word_vectors:
+            raise UsageError("attribution needs a table of source word vectors")
+        if request.decode and request.corpus.tgt:
+            raise UsageError(f"give {targets}, not both")
+        if request.decode and self._adapter.is_language_model:
+            raise UsageError(f"a language model predicts its own input: leave out {name('decode')}")
+        if request.heads and not layout.attentions:
+            raise UsageError(f"this model has no multi-head attention: leave out {name('heads')}")
         try:
             wanted = globs(request.states or ())
         except ValueError as error:
@@ -145,81 +134,8 @@ def trace_in_memory(loaded: Loaded, request: Request) -> Trace:
     tracer.count_lines()
     found = [sentence for window in tracer.windows() for sentence in window]
     gradients = {name: grad.cpu() for name, grad in tracer.parameters.gradients().items()}
-    rows = tracer.flow.rows()
+    rows = tracer.flow.flow().rows_by_side
     flows = (
         pd.DataFrame(rows[side], columns=FLOW_ROWS[side]._fields) for side in (DECODER, ENCODER)
     )
     return Trace(found, gradients, *flows)
-
-
-def trace_to_folder(
-    checkpoints: Sequence[str], load: Callable[[str], Loaded], request: Request, output: str
-) -> int:
-    """Writes a step for each checkpoint, holding one model and one window of lines at a time.
-
-    Every checkpoint and line is checked before anything is written. Returns the number of lines.
-    """
-    by_step: dict[int, str] = {}
-    for path in checkpoints:
-        loaded = None  # Before the next one is read.
-        loaded = load(path)
-        if loaded.step in by_step:
-            raise UsageError(
-                f"{by_step[loaded.step]} and {path} are both of step {loaded.step}; trace them "
-                "into two folders, which report can compare"
-            )
-        by_step[loaded.step] = path
-        if not (lines := Tracer(loaded, request).count_lines()):
-            raise UsageError(f"{request.corpus.src.name} is empty")
-    with tqdm(total=lines * len(by_step), unit="line", desc="tracing") as progress:
-        for index, (_, path) in enumerate(sorted(by_step.items())):
-            if loaded is None or len(by_step) > 1:
-                loaded = None
-                loaded = load(path)
-            _write_step(loaded, path, request, output, index > 0, progress.update)
-    return lines
-
-
-def _write_step(
-    loaded: Loaded,
-    path: str,
-    request: Request,
-    output: str,
-    continues: bool,
-    advance: Callable[[int], Any],
-) -> None:
-    tracer, step = Tracer(loaded, request), loaded.step
-    parameters = tracer.parameters
-    about = launches.describe(loaded.source, None, parameters.inventory()) | {"checkpoint": path}
-    writer = RunWriter(output, step, about, key="-output", continues=lambda _: continues)
-    try:
-        pool, rules = StatePool(parameters.device), CheckpointRules(step, loaded.source.config)
-        for window in tracer.windows():
-            pool.add(window)
-            rules.add(window)
-            writer.write_sentences(step, "batch", window, start=(window[0].line or 1) - 1)
-            advance(len(window))
-        states = pool.measurement()
-        writer.write_measurement(step, "state", states)
-        writer.write_flow(step, tracer.flow.rows())
-
-        totals = tracer.evaluator.totals
-        row = StepRow(step, totals.batches, "accumulated", tokens=totals.tokens, skipped=True)
-        if gradients := parameters.gradients():
-            sets = parameters.groups, parameters.layers, parameters.gates
-            outline = Outline(list(gradients), *sets, selected=gradients)
-            summaries = summarize(list(gradients.values()), bins=True, parts=outline.parts)
-            writer.write_measurement(step, "grad", outline.measurement(summaries, statistics=True))
-            writer.write_tensors(step, "grad", gradients)
-            row.loss = totals.loss / totals.tokens
-            if not summaries.norms.nonfinite.any():
-                row.grad_norm = summaries.norms.total
-        for finding in rules.findings(parameters, row, states):
-            logger.warning("finding: %s", finding.printable())
-            writer.write_finding(finding)
-        writer.write_step(row, {"loss": row.loss, "grad_norm": row.grad_norm})
-        writer.sync()
-    except OSError as error:
-        raise UsageError(f"cannot write to {output}: {error.strerror}") from error
-    finally:
-        writer.close()

@@ -5,7 +5,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib import import_module
 from typing import Any
@@ -93,11 +93,19 @@ class OpenNMTAdapter:
     def encode(self, batch: Batch) -> None:
         self.model.encoder(batch.args[0], batch.args[2])
 
-    def predict(self, batch: Batch, outputs: Any, sentences: int | None = None) -> Prediction:
+    def some_rows(self, batch: Batch, rows: slice) -> Batch:
+        src, tgt, lengths = batch.args[:3]
+        longest = int(lengths[rows].max())  # OpenNMT's masks are as long as the longest source.
+        src = release.batch_first(release.batch_first(src)[rows, :longest])
+        tgt = release.batch_first(release.batch_first(tgt)[rows])
+        part = batch_from_call(self.model, batch.native, (src, tgt, lengths[rows]), batch.kwargs)
+        return replace(part, offset=batch.offset, rows=rows)
+
+    def predict(self, batch: Batch, outputs: Any) -> Prediction:
         if self._copies:
             return _CopyPrediction(self._loss, batch, outputs)
-        features, gold = release.batch_first(outputs[0])[:sentences], batch.gold[:sentences]
-        plain = SoftmaxPrediction(features, gold, self._loss.generator, self._loss.criterion)
+        features = release.batch_first(outputs[0])
+        plain = SoftmaxPrediction(features, batch.gold, self._loss.generator, self._loss.criterion)
         if _has_own_coverage(self._loss, batch):
             plain.sentence_losses = _whole_loss(self._loss, batch, outputs)
         return plain
@@ -170,11 +178,16 @@ class _CopyPrediction:
     outputs: Any
     features = None
 
-    @cached_property
-    def losses(self) -> Tensor:
+    def __post_init__(self) -> None:
+        self.losses = self._losses()  # At once, while the caller's autocast is still on.
+
+    def _losses(self) -> Tensor:
         batch, (output, attentions) = self.batch, self.outputs
-        source_map, alignment = release.copy_inputs(batch.native)
-        copied = release.batch_first(alignment)[:, batch.offset :][:, : batch.gold.shape[1]]
+        source_map, alignment = map(release.batch_first, release.copy_inputs(batch.native))
+        if batch.rows:
+            source_map, alignment = source_map[batch.rows], alignment[batch.rows]
+        source_map = release.batch_first(source_map[:, : batch.src.shape[1]])
+        copied = alignment[:, batch.offset :][:, : batch.gold.shape[1]]
         # In the framework's own order of rows, on which its generator relies.
         scores = self.loss.generator(
             output.flatten(0, 1), attentions["copy"].flatten(0, 1), source_map

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..store.launches import Source
+from ..datatypes.trainers import TrainerInfo
 from . import loading, release
 from .keys import CORPUS_KEYS
 
@@ -28,11 +28,11 @@ _OPTIMIZER_KEYS = (
 )
 
 
-def of_checkpoint(opt: Namespace) -> Source:
-    return Source("trace", FRAMEWORK, _VERSIONS, _known(opt))
+def of_checkpoint(opt: Namespace) -> TrainerInfo:
+    return TrainerInfo("trace", FRAMEWORK, _VERSIONS, _known(opt))
 
 
-def of_trainer(trainer: Any, opt: Namespace) -> Source:
+def of_trainer(trainer: Any, opt: Namespace) -> TrainerInfo:
     config = _known(opt)
     if getattr(opt, "train_from", None):
         model_opt = getattr(trainer.model_saver, "model_opt", opt)
@@ -41,7 +41,7 @@ def of_trainer(trainer: Any, opt: Namespace) -> Source:
         if opt.reset_optim in ("none", "states"):
             saved = loading.read(opt.train_from)["opt"] if model_opt is opt else model_opt
             config |= {key: getattr(saved, key) for key in _OPTIMIZER_KEYS if hasattr(saved, key)}
-    return Source("train", FRAMEWORK, _VERSIONS, config)
+    return TrainerInfo("train", FRAMEWORK, _VERSIONS, config)
 
 
 def _known(opt: Namespace) -> dict[str, Any]:

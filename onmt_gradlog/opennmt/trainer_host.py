@@ -5,14 +5,16 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from torch import distributed
 
-from ..analysis.adapter_protocol import GROUPS
+from ..analysis.adapter_protocol import GROUPS, Batch
 from ..datatypes.states import Origin
-from ..nmt.host import Host, true_line
+from ..nmt.host import Host
+from ..nmt.line_numbers import true_line
 from ..nmt.session import Session
 from ..options import Options
 from ..util.messages import logger
@@ -35,29 +37,26 @@ def start_session(
     local = len(getattr(opt, "gpu_ranks", ()))
     ranks = Ranks.of_this_job(max(1, local)) if trainer.n_gpu > 1 else Ranks()
     board = getattr(trainer.report_manager, "tensorboard_writer", None)
-    resumed, corpora = getattr(opt, "train_from", None), list(training_corpora(opt))
-    stride = max(1, local) * max(1, getattr(opt, "num_workers", 0))
+    resumed = getattr(opt, "train_from", None)
+    batches = _Batches(trainer, opt)
+    model_name = saver.base_path if saver else getattr(opt, "save_model", "model")
     host = Host(
-        source=in_force.of_trainer(trainer, opt),
+        trainer=in_force.of_trainer(trainer, opt),
         model=trainer.model,
+        criterion=getattr(trainer.train_loss, "criterion", None),
         groups=GROUPS,
         optim=optim,
         ranks=ranks,
         adapter=partial(OpenNMTAdapter, trainer.model, trainer.train_loss, vocabs, opt),
-        batch=lambda native, args, kwargs, chunk: batch_from_call(
-            trainer.model, native, args, kwargs, chunk * getattr(trainer, "trunc_size", 0)
-        ),
-        origins=partial(_origins, corpora[0] if len(corpora) == 1 else None, stride),
-        tokens=lambda stats: stats.n_words,
-        default_folder=(saver.base_path if saver else getattr(opt, "save_model", "model"))
-        + "_gradlog",
-        saver=_Saver(saver) if saver else None,
+        batches=batches,
+        tokens=attrgetter("n_words"),
+        default_folder=f"{model_name}_gradlog",
+        checkpoints=_CheckpointFiles(saver) if saver else None,
         resumed_from=Path(resumed.removesuffix(".pt") + ".pt") if resumed else None,
         tensorboard_dir=os.path.join(board.log_dir, "gradlog") if board else None,
         rank_divisor=ranks.size if release.ALL_REDUCE_AVERAGES else 1,
         never_used=_never_used(trainer.model),
-        gaps=[f"the batches of OpenNMT-py {release.NAME} name a line, but not its corpus"]
-        * (len(corpora) != 1 and not release.BATCHES_NAME_CORPORA),
+        gaps=batches.gaps,
     )
     session = Session(host, options, train_steps)
     if board:  # OpenNMT closes it only after a run that ends well.
@@ -70,18 +69,47 @@ def start_session(
 def _never_used(model: Any) -> list[str]:
     """Globs of what OpenNMT builds for `copy_attn`, `coverage_attn` and ggnn, and leaves idle."""
     idle = ["decoder.copy_attn.linear_out.*", "decoder.attn.linear_cover.*"]
-    is_graph = type(getattr(model, "encoder", None)).__name__ == "GGNNEncoder"
-    return idle + ["encoder.in_*", "encoder.out_*", "encoder.embed.*"] * is_graph
+    if type(getattr(model, "encoder", None)).__name__ == "GGNNEncoder":
+        idle += ["encoder.in_*", "encoder.out_*", "encoder.embed.*"]
+    return idle
 
 
-def _origins(only_corpus: str | None, stride: int, batch: Any) -> list[Origin] | None:
-    corpora, numbers = release.origins(batch)
-    if numbers is None:
-        return None
-    stride = stride if release.READS_BLOCKS_OF_LINES else 1
-    lines = [true_line(number, stride) for number in numbers]
-    names: Sequence[Any] = corpora or [only_corpus] * len(lines)
-    return list(map(Origin, names, lines))
+class _Batches:
+    """Reads OpenNMT's batches for the `Host`."""
+
+    is_time_first = release.TIME_FIRST
+
+    def __init__(self, trainer: Any, opt: Namespace) -> None:
+        self._trainer = trainer
+        corpora = list(training_corpora(opt))
+        self._only_corpus = corpora[0] if len(corpora) == 1 else None
+        ranks, loaders = len(getattr(opt, "gpu_ranks", ())), getattr(opt, "num_workers", 0)
+        self._workers = max(1, ranks) * max(1, loaders)
+        self.gaps = []
+        if self._only_corpus is None and not release.BATCHES_NAME_CORPORA:
+            self.gaps.append(
+                f"the batches of OpenNMT-py {release.NAME} name a line, but not its corpus"
+            )
+
+    def as_called(
+        self, native: Any, args: tuple[Any, ...], kwargs: dict[str, Any], chunk: int
+    ) -> Batch:
+        offset = chunk * getattr(self._trainer, "trunc_size", 0)
+        return batch_from_call(self._trainer.model, native, args, kwargs, offset)
+
+    def origins(self, native: Any) -> list[Origin] | None:
+        corpora, numbers = release.origins(native)
+        if numbers is None:
+            return None
+        names: Sequence[str | None] = corpora or [self._only_corpus] * len(numbers)
+        return list(map(Origin, names, map(self._line, numbers)))
+
+    def later_line(self, native: Any, row: int, distance: int) -> int | None:
+        _, numbers = release.origins(native)
+        return None if numbers is None else self._line(numbers[row] + distance * self._workers)
+
+    def _line(self, number: int) -> int:
+        return true_line(number, self._workers) if release.READS_BLOCKS_OF_LINES else number + 1
 
 
 def _waiting_for_all_reduce() -> AbstractContextManager[None]:
@@ -98,15 +126,17 @@ def _waiting_for_all_reduce() -> AbstractContextManager[None]:
     return shadow(distributed, all_reduce=all_reduce)
 
 
-class _Saver:
-    def __init__(self, own: Any) -> None:
-        self.own = own
+class _CheckpointFiles:
+    """Knows the files that the framework's saver writes."""
+
+    def __init__(self, saver: Any) -> None:
+        self.saver = saver
 
     def path(self, step: int) -> Path:
-        return Path(f"{self.own.base_path}_step_{step}.pt")
+        return Path(f"{self.saver.base_path}_step_{step}.pt")
 
     def renamed(self, suffix: str) -> AbstractContextManager[None]:
-        return shadow(self.own, base_path=self.own.base_path + suffix)
+        return shadow(self.saver, base_path=self.saver.base_path + suffix)
 
     @contextmanager
     def all_or_nothing(self, step: int) -> Iterator[None]:

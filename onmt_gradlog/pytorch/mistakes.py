@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import AbstractContextManager
-from typing import Any
+from contextlib import contextmanager
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
@@ -11,8 +10,8 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from ..capture.parameters import Parameters
-from ..datatypes.rows import Finding, StepRow
-from ..diagnose.parameter_rules import hidden_layers, not_optimized, unheld
+from ..datatypes.rows import StepRow
+from ..diagnose.facts import UntrainedParameters
 from ..measure.statistics import summarize
 from ..util.messages import logger
 
@@ -23,28 +22,33 @@ IDLE_LOSSES = 2000  # More micro-batches than anyone accumulates into one step.
 
 
 class Untrained:
-    """Another optimizer may hold what this one does not, so only weights that stay put count."""
+    """Finds trainable weights outside the optimizer. Only those that stay as they are count.
 
-    def __init__(self, parameters: Parameters, first_step: int) -> None:
+    Another optimizer, which we do not watch, may well train them.
+    """
+
+    def __init__(self, parameters: Parameters) -> None:
         self._parameters = parameters
-        self._first_step = first_step
         self._before = {name: _look(tensors) for name, tensors in self._suspects().items()}
 
-    def findings(self, held_elsewhere: Collection[int]) -> Iterator[Finding]:
+    def judge(self, held_elsewhere: Collection[int]) -> UntrainedParameters:
+        """`held_elsewhere` holds the ids of the tensors that other watchers' optimizers have."""
         before, self._before = self._before, {}
-        still = [
+        unchanged = [
             name
             for name, tensors in self._suspects().items()
-            if not any(id(tensor) in held_elsewhere for tensor in tensors)
-            if _look(tensors) == before.get(name)
+            if name in before and not any(id(tensor) in held_elsewhere for tensor in tensors)
+            if _look(tensors) == before[name]
         ]
-        tensors = self._parameters.tensors
-        yield from hidden_layers(self._first_step, [name for name in still if name not in tensors])
-        yield from not_optimized(self._first_step, [name for name in still if name in tensors])
+        parameters = self._parameters.tensors
+        return UntrainedParameters(
+            containers=[name for name in unchanged if name not in parameters],
+            names=[name for name in unchanged if name in parameters],
+        )
 
     def _suspects(self) -> dict[str, list[Tensor]]:
         parameters = self._parameters
-        single = {name: [parameters.tensors[name]] for name in unheld(parameters)}
+        single = {name: [parameters.tensors[name]] for name in parameters.unheld()}
         return parameters.hidden() | single
 
 
@@ -58,15 +62,26 @@ class IdleOptimizer:
     def __init__(self, optimizer: Optimizer, parameters: Parameters) -> None:
         self._optimizer = optimizer
         self._parameters = parameters
-        self._has_stepped = self._has_warned = False
+        self._has_stepped = False
+        self._is_quiet = True  # Until it is attached, and again after its one warning.
         self._losses_since_step = 0
         # Other optimizers of the same weights, with their steps since ours last stepped.
         self._rivals: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
         # Those that take turns with ours, and so have not replaced it.
         self._companions: WeakSet[Optimizer] = WeakSet()
 
-    def attached(self) -> AbstractContextManager[Any]:
-        return register_optimizer_step_post_hook(torch.compiler.disable(self._any_step))
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        self._is_quiet = False
+        with register_optimizer_step_post_hook(torch.compiler.disable(self._any_step)):
+            yield
+        for rival in self._rivals:
+            self._warn_of(rival)
+        if not self._has_stepped:
+            self._warn_of_no_step("while it was watched")
+
+    def stay_quiet(self) -> None:
+        self._is_quiet = True
 
     def on_step(self) -> None:
         self._has_stepped, self._losses_since_step = True, 0
@@ -78,13 +93,7 @@ class IdleOptimizer:
         if self._losses_since_step == IDLE_LOSSES:
             self._warn_of_no_step(f"in the last {IDLE_LOSSES:,} calls of log_loss")
 
-    def at_close(self) -> None:
-        for rival in self._rivals:
-            self._warn_of(rival)
-        if not self._has_stepped:
-            self._warn_of_no_step("while it was watched")
-
-    def _any_step(self, optimizer: Optimizer, *args: Any) -> None:
+    def _any_step(self, optimizer: Optimizer, *args: object) -> None:
         if optimizer.param_groups is self._optimizer.param_groups or optimizer in self._companions:
             return
         ours = set(map(id, self._parameters.held()))
@@ -107,8 +116,8 @@ class IdleOptimizer:
         )
 
     def _warn(self, message: str) -> None:
-        if not self._has_warned:
-            self._has_warned = True
+        if not self._is_quiet:
+            self._is_quiet = True
             logger.warning("gradlog: %s", message)
 
 

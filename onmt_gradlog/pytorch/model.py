@@ -1,7 +1,9 @@
 """A user's model: what lies under its wrappers, its groups, and its RNNs."""
 
+import torch
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
+from torch.optim import Optimizer
 
 from ..capture.cells import obstacle
 from ..capture.layout import Layout, Recurrent
@@ -21,10 +23,21 @@ def unwrapped(model: nn.Module) -> tuple[str, nn.Module]:
         prefix, model = f"{prefix}{child}.", model.get_submodule(child)
 
 
+def describe_loop(model: nn.Module, optimizer: Optimizer) -> dict[str, object]:
+    """The settings that any loop shows: its model's class, its optimizer's, and its seed."""
+    first_group = optimizer.param_groups[0]
+    return {
+        "model": type(unwrapped(model)[1]).__name__,
+        "optimizer": type(optimizer).__name__,
+        **{key: v for key, v in first_group.items() if isinstance(v, int | float | tuple)},
+        "seed": torch.initial_seed(),
+    }
+
+
 def groups(model: nn.Module) -> Prefixes:
     prefix, inner = unwrapped(model)
-    own = {name: (f"{name}.",) for name, _ in model.named_children()}
-    return own | {name: (f"{prefix}{name}.",) for name, _ in inner.named_children()}
+    wrappers = {name: (f"{name}.",) for name, _ in model.named_children()}
+    return wrappers | {name: (f"{prefix}{name}.",) for name, _ in inner.named_children()}
 
 
 def describe(model: nn.Module) -> Layout:
@@ -41,3 +54,13 @@ def describe(model: nn.Module) -> Layout:
     if not layout.parts and not layout.gaps:
         layout.gaps.append("the model has no nn.LSTM, nn.GRU, nn.RNN or cell, and so no states")
     return layout
+
+
+def is_plain_training_pass() -> bool:
+    """False without gradients, and inside `torch.func` or a tracer, where we must not interfere."""
+    is_transformed = torch._C._functorch.peek_interpreter_stack() is not None
+    return torch.is_grad_enabled() and not is_transformed and not torch.jit.is_tracing()
+
+
+def is_in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1

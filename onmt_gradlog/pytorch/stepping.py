@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..capture.parameters import Parameters
 from ..errors import NonFiniteGradient
 from ..training.step import Step
 from ..util.intercept import intercept
+from ..util.protocols import LossScaler
 from ..util.shadow import shadow
 
 # Takes the loss scale if there is a scaler, and a closure's loss if there is a closure.
@@ -38,17 +40,21 @@ class _Uncompiled:
 
 
 class Stepping:
+    """Makes each call of the optimizer's `step` a recorded one, and clips inside it."""
+
     def __init__(
         self,
         recorded: RecordedStep,
+        parameters: Parameters,
         optimizer: Optimizer,
-        scaler: Any,
+        scaler: LossScaler | None,
         max_norm: float,
         policy: str,
     ) -> None:
         self._recorded = recorded
         self._optimizer = optimizer
-        self._scaler: Any = scaler if scaler is not None and scaler.is_enabled() else None
+        self._parameters = parameters
+        self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self._max_norm = max_norm
         self._policy = policy
         self._plain_step: Callable[..., Any] = optimizer.step
@@ -76,7 +82,7 @@ class Stepping:
 
     def _scaled_step(self, plain: Callable[..., Any], optimizer: Any, *args: Any, **kw: Any) -> Any:
         """We stand in for the scaler, since on an overflow it never calls the optimizer."""
-        if optimizer is not self._optimizer:
+        if optimizer is not self._optimizer or self._scaler is None:
             return plain(optimizer, *args, **kw)
         try:
             self._scaler.unscale_(optimizer)
@@ -124,14 +130,17 @@ class Stepping:
             step.clip(self._held(), self._max_norm)
 
     def _held(self) -> list[Tensor]:
-        return [param for group in self._optimizer.param_groups for param in group["params"]]
+        return list(self._parameters.optimized.values())
 
     @contextmanager
     def _undone_if_not_finite(self) -> Iterator[None]:
         """L-BFGS has moved the weights and its state by the time an evaluation goes bad."""
         optimizer, policy = self._optimizer, self._policy
-        weights = [] if policy == "continue" else [(p, p.detach().clone()) for p in self._held()]
-        state = {p: copy.deepcopy(own) for p, own in optimizer.state.items() if policy == "skip"}
+        weights, state = [], {}
+        if policy != "continue":
+            weights = [(param, param.detach().clone()) for param in self._held()]
+        if policy == "skip":
+            state = {param: copy.deepcopy(kept) for param, kept in optimizer.state.items()}
         try:
             yield
         except (_Abandoned, NonFiniteGradient) as error:

@@ -4,7 +4,7 @@ import base64
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ..datatypes.measurements import STATE_KINDS
+from ..datatypes.measurements import SENTENCE_SOURCES
 from ..datatypes.states import Sentence
 from ..errors import RunError, UsageError
 from ..store.folder import warn_damaged
@@ -35,7 +35,9 @@ class Viewer:
             raise UsageError(f"-steps: {listed(missing)} has no states; this run has {having}")
         self._steps = sorted(set(steps)) if steps else style.spread(self._recorded, STEPS)
         self._sentences = {
-            (s, source): run.sentences(s, source) for s in self._steps for source in STATE_KINDS
+            (s, source): run.sentences(s, source)
+            for s in self._steps
+            for source in SENTENCE_SOURCES
         }
         longest = max(map(len, self._sentences.values()), default=0)
         wanted = sorted({n - 1 for own in lines or [range(1, longest + 1)] for n in own[:longest]})
@@ -88,7 +90,7 @@ class Viewer:
         """Each bundle is shown whole or not at all."""
         yield from (self._at_the_ends([index]) for index in self._indices)
         for index in self._indices:
-            for source in sorted(STATE_KINDS, key=lambda source: source != self._fixed):
+            for source in sorted(SENTENCE_SOURCES, key=lambda source: source != self._fixed):
                 yield from ([Place(step, source, index)] for step in reversed(self._steps))
 
     def _read(self, place: Place) -> Sentence | None:

@@ -240,7 +240,7 @@ def run_out_of_memory_in(place, steps):
     ("place", "lost"),
     [
         ("capture.tape:Tape._copy", {"state", "probe"}),
-        ("training.step:summarize", {"grad", "applied_grad"}),
+        ("training.quantities.gradients:summarize", {"grad", "applied_grad"}),
         ("training.quantities.updates:copy_and_summarize", {"weight", "update"}),
     ],
 )

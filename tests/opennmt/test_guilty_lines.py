@@ -6,8 +6,6 @@ import pytest
 import torch
 from torch import distributed
 
-from onmt_gradlog.diagnose import evidence
-from onmt_gradlog.diagnose.step_rules import Spike, StepRules
 from tests.support.plant import (
     TWO_RANKS,
     forked_workers,
@@ -17,6 +15,7 @@ from tests.support.plant import (
     on_model,
     on_trainer,
     real_fp16,
+    spike_at_step_2,
     together,
     two_ranks,
 )
@@ -24,12 +23,6 @@ from tests.support.project import MODELS, VERSION, models
 from tests.support.workspace import EVERY_STEP, sentence_pairs
 
 TIED = {"share_vocab": True, "share_embeddings": True, "share_decoder_embeddings": True}
-
-
-def spike_at_step_2():
-    """Without touching the gradient, and with every line listed."""
-    evidence.NAMED_LINES = 100
-    StepRules.spike = lambda self, row: Spike(1.0, None) if row.step == 2 else None
 
 
 def each_sentences_gradient(trainer):
@@ -182,3 +175,53 @@ def test_log_probs_in_training_add_up_to_the_steps_loss(project, model):
     assert [len(s.log_probs) for s in sentences] == [len(s.tgt) for s in sentences]
     loss = -torch.cat([sentence.log_probs for sentence in sentences]).mean()
     assert loss.item() == pytest.approx(project.run().steps()["loss"][1], rel=1e-5)
+
+
+def test_shares_under_gradient_checkpointing(project):
+    keys = {**MODELS["transformer"], "accum_count": 2}
+    project.train(log_gradients=True, prepare=spike_at_step_2, use_ckpting=["ffn", "mha"], **keys)
+    project.stock(prepare=on_trainer(each_sentences_gradient), **keys)
+    assert_shares(project)
+
+
+def memory_for(rows):
+    """A `prepare` function. A pass that builds a second graph can hold no more rows than that."""
+    plain = torch.autograd.grad
+
+    def grad(outputs, *args, create_graph=False, **kwargs):
+        if create_graph and len(outputs) > rows:
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
+        return plain(outputs, *args, create_graph=create_graph, **kwargs)
+
+    return lambda: setattr(torch.autograd, "grad", grad)
+
+
+@pytest.mark.parametrize("model", models("bigru-fused", "copy", "transformer"))
+def test_a_replay_without_enough_memory_takes_fewer_rows(project, model):
+    keys = {**MODELS[model], "log_gradients": True, "dropout": 0.0, "attention_dropout": 0.0}
+    project.train(name="whole", prepare=spike_at_step_2, **keys)
+    project.train(prepare=together(spike_at_step_2, memory_for(2)), **keys)
+    project.assert_same_weights("model", "whole")
+    found, expected = (
+        {line: share for f in run.findings() for _, line, share in f.lines}
+        for run in (project.run(), project.run("whole"))
+    )
+    assert len(found) == 5
+    assert found == pytest.approx(expected, abs=1e-4)
+
+
+def test_without_a_replay_no_cause_is_claimed(project):
+    project.train(log_gradients=True, prepare=together(spike_at_step_2, memory_for(0)))
+    (finding,) = project.run().findings()
+    assert "could not be replayed (OutOfMemoryError" in finding.message
+    assert "no evidence of the cause" in finding.message
+    assert (finding.lines, "learning_rate" in finding.message) == ([], False)
+
+
+def test_a_document_is_named_by_its_range_of_lines(project):
+    pairs = sentence_pairs(300, seed=4)
+    pairs[151] = ("a b c", "J " * 900)
+    keys = {"data": {"web": project.write_corpus("web", pairs)}, "transforms": ["docify"]}
+    keys |= {"max_context": 2, "doc_length": 2000, "bucket_size": 15, "train_steps": 20}
+    result = project.train(log_gradients=True, optim="adam", learning_rate=0.01, **keys)
+    assert result.lines("web, lines 151 to 153: ")

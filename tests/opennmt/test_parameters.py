@@ -175,7 +175,13 @@ def test_a_forks_own_change_to_the_gradients_shows_in_applied_grad(project, chan
 def test_clipping_alone_costs_a_large_models_applied_grad_no_second_pass(project):
     def count_passes():
         plain = gradients.summarize
-        gradients.summarize = lambda *args: print("A SECOND PASS") or plain(*args)
+
+        def summarize(*args, **of_the_first_pass):
+            if not of_the_first_pass:
+                print("A SECOND PASS")
+            return plain(*args, **of_the_first_pass)
+
+        gradients.summarize = summarize
 
     keys = {**EVERY_STEP, "max_grad_norm": 0.5}
     assert (

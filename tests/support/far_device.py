@@ -73,7 +73,8 @@ class Device(TorchDispatchMode):
         if packet is aten.index and args[0].is_cpu:
             raise RuntimeError("indices should be on the same device as the indexed tensor")
         self.launches += not func.is_view
-        self.waits += packet in _WAITS or not stays or (packet is aten.copy_ and args[0].is_cpu)
+        copies_to_host = not stays or (packet is aten.copy_ and args[0].is_cpu)
+        self.waits += packet in _WAITS or (copies_to_host and not kwargs.get("non_blocking"))
 
         if asked is not None:
             kwargs["device"] = "cpu"

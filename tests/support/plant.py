@@ -9,6 +9,8 @@ import pytest
 import torch
 from torch import distributed
 
+from onmt_gradlog.diagnose import evidence
+from onmt_gradlog.diagnose.rules import spike
 from tests.support.far_device import DEVICE, far_device
 
 needs_cpu_scaler = pytest.mark.skipif(
@@ -61,6 +63,12 @@ def gradient_hook(name, steps, spoil):
     return change
 
 
+def spike_at_step_2():
+    """A `prepare` function. It leaves the gradient alone, and has every line listed."""
+    evidence.NAMED_LINES = 100
+    spike.Level.is_jump = lambda level, value: len(level._recent) == 1
+
+
 def one_nan(tensor):
     tensor.view(-1)[0] = float("nan")
     return tensor
@@ -94,7 +102,7 @@ def real_bf16(trainer):
 def real_half_precision(trainer):
     """fp16 with a scaler where this torch has one on the CPU, and else bf16."""
     if hasattr(torch.amp, "GradScaler"):
-        real_fp16(8.0)(trainer)
+        real_fp16(0.125)(trainer)  # So low that no step overflows.
     else:
         real_bf16(trainer)
 

@@ -1,0 +1,57 @@
+"""The states of a translation model, for the first sentences of a training step."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+import torch
+
+from ..analysis.adapter_protocol import Vocabulary
+from ..analysis.evaluation import give_log_probs
+from ..capture.state_capture import Selection, StateCapture
+from ..datatypes.states import Sentence
+from ..training.quantities.hidden_states import HiddenStates
+from ..training.quantity import Setup, StepContext
+from .accumulation import Accumulation
+from .model_calls import ModelCall
+
+
+class BatchStates(HiddenStates):
+    """Captures from each call of the model, until it has `gradlog_sentences` sentences."""
+
+    def __init__(
+        self, setup: Setup, selection: Selection, vocabulary: Vocabulary, passes: Accumulation
+    ) -> None:
+        super().__init__(setup)
+        self._selection = selection
+        self._vocabulary = vocabulary
+        self._passes = passes
+        self._captures: dict[ModelCall, StateCapture] = {}
+
+    def hook_forward(self, hooks: ExitStack) -> None:
+        # A step that overflowed, or that the trainer dropped, never came for its captures.
+        self._captures = {
+            call: capture for call, capture in self._captures.items() if self._passes.has(call)
+        }
+        wanted = self.setup.options.gradlog_sentences
+        if wanted is not None:
+            wanted -= sum(len(call.batch.src) for call in self._captures if call.is_counted)
+            if wanted <= 0:
+                return
+        capture = self._captures[self._passes.current] = StateCapture(self._selection, wanted)
+        capture.attach(hooks)
+
+    def take_sentences(self, step: StepContext) -> Sequence[Sentence]:
+        captures, self._captures = self._captures, {}
+        found: list[Sentence] = []
+        for call, capture in captures.items():
+            if not call.is_counted:
+                continue
+            sentences = self._vocabulary.sentences(call.batch, capture.tape.sentences)
+            capture.finish(sentences, call.batch.gold.shape[1], step.row.loss_scale)
+            if call.token_results:
+                give_log_probs(sentences, torch.from_numpy(call.token_results.log_probs))
+            origins = call.batches.origins(call.native) or ()
+            for sentence, origin in zip(sentences, origins, strict=False):
+                sentence.origin = origin
+            found += sentences
+        return found

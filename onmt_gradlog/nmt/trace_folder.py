@@ -1,0 +1,143 @@
+"""Writes the trace of some checkpoints as a run folder, with the recorder's own quantities."""
+
+from collections.abc import Callable, Sequence
+
+from tqdm import tqdm
+
+from ..analysis.adapter_protocol import Loaded
+from ..datatypes.measurements import STATE, WEIGHT
+from ..datatypes.outputs import SentenceStates
+from ..datatypes.rows import StepRow
+from ..diagnose.facts import StepFacts
+from ..diagnose.rule import RunContext
+from ..errors import UsageError
+from ..measure.state_pools import StatePool
+from ..measure.statistics import summarize
+from ..options import Options
+from ..store import launches
+from ..store.writer import RunWriter
+from ..training.destination import StrictDestination
+from ..training.diagnosis import Diagnosis
+from ..training.failure_boundary import NoBoundary
+from ..training.guard import checked_norms
+from ..training.measuring import Measuring
+from ..training.quantities.gradients import Gradients
+from ..training.quantity import Outputs, Passes, Quantity, Setup, StepContext
+from ..training.recorder import describe_parameters
+from ..training.schedule import Due, Schedule
+from ..training.selected_parameters import SelectedParameters
+from ..util.ranks import Ranks
+from .tracing import Request, Tracer
+
+
+def trace_to_folder(
+    checkpoints: Sequence[str], load: Callable[[str], Loaded], request: Request, output: str
+) -> int:
+    """Writes a step for each checkpoint, holding one model and one window of lines at a time.
+
+    Every checkpoint and line is checked before anything is written. Returns the number of lines.
+    """
+    by_step: dict[int, str] = {}
+    for path in checkpoints:
+        loaded = None  # Before the next one is read.
+        loaded = load(path)
+        if loaded.step in by_step:
+            raise UsageError(
+                f"{by_step[loaded.step]} and {path} are both of step {loaded.step}; trace them "
+                "into two folders, which report can compare"
+            )
+        by_step[loaded.step] = path
+        if not (lines := Tracer(loaded, request).count_lines()):
+            raise UsageError(f"{request.corpus.src.name} is empty")
+    with tqdm(total=lines * len(by_step), unit="line", desc="tracing") as progress:
+        for index, (_, path) in enumerate(sorted(by_step.items())):
+            if loaded is None or len(by_step) > 1:
+                loaded = None
+                loaded = load(path)
+            _write_step(loaded, path, request, output, index > 0, progress.update)
+    return lines
+
+
+def _write_step(
+    loaded: Loaded,
+    path: str,
+    request: Request,
+    output: str,
+    continues: bool,
+    advance: Callable[[int], object],
+) -> None:
+    tracer = Tracer(loaded, request)
+    parameters, options = tracer.parameters, Options(log_gradients=True)
+    about = launches.describe(loaded.trainer, None, parameters.inventory()) | {"checkpoint": path}
+    destination, boundary = StrictDestination(is_writer=True), NoBoundary()
+    destination.open(
+        RunWriter(output, loaded.step, about, key="-output", continues=lambda _: continues)
+    )
+    selected = SelectedParameters(parameters, options)
+    setup = Setup(options, parameters, selected, Schedule(options, loaded.step))
+    measuring = Measuring(destination, boundary)
+    measuring.quantities += [_TracedSentences(setup, tracer, advance), Gradients(setup)]
+    run = RunContext(loaded.trainer)
+    describe_parameters(run, parameters)
+    diagnosis = Diagnosis(run, destination, boundary)
+    diagnosis.start()
+    try:
+        facts = _measure(measuring, setup, loaded.step)
+        diagnosis.on_checkpoint(facts)
+        overview = {"loss": facts.row.loss, "grad_norm": facts.row.grad_norm}
+        destination.write(lambda writer: writer.write_step(facts.row, overview))
+        destination.write(lambda writer: writer.sync())
+    except OSError as error:
+        raise UsageError(f"cannot write to {output}: {error.strerror}") from error
+    finally:
+        destination.close()
+
+
+def _measure(measuring: Measuring, setup: Setup, step_number: int) -> StepFacts:
+    """A checkpoint is like a skipped step: it has gradients, and makes no update."""
+    row = StepRow(step_number, site="accumulated", skipped=True)
+    step = StepContext(row, Due(True, True, True, True), Passes(), gradients={})
+    measuring.begin(step)
+    measuring.emit("read_gradients", step)
+    measuring.emit("on_gradients", step)
+    measuring.finish(step, Ranks(), is_sharded=False)
+    norms = step.norms or checked_norms(step.gradients)
+    if step.gradients and not norms.nonfinite.any():
+        row.grad_norm = norms.total
+    weights = setup.parameters.tensors
+    of_weights = setup.selected.rows(weights).measurement(
+        WEIGHT, summarize(list(weights.values())), statistics=True
+    )
+    by_name = dict(zip(step.gradients, norms.values.tolist(), strict=True))
+    return StepFacts(row, by_name, [*step.observations, of_weights])
+
+
+class _TracedSentences(Quantity):
+    """Comes first, since its passes make the gradients that the next quantity reads."""
+
+    name = "states"
+    kinds = (STATE,)
+
+    def __init__(self, setup: Setup, tracer: Tracer, advance: Callable[[int], object]) -> None:
+        super().__init__(setup)
+        self._tracer = tracer
+        self._advance = advance
+
+    def read_gradients(self, step: StepContext) -> Outputs:
+        pool = StatePool(self.setup.parameters.device)
+        for window in self._tracer.windows():
+            pool.add(window)
+            yield SentenceStates("batch", window, start=(window[0].line or 1) - 1)
+            self._advance(len(window))
+        yield pool.measurement(STATE)
+        yield self._tracer.flow.flow()
+        if peaks := pool.attention_peaks():
+            yield peaks
+
+        totals = self._tracer.evaluator.totals
+        step.row.micro_batches, step.row.tokens = totals.batches, totals.tokens
+        step.gradients = self.setup.parameters.gradients()
+        if step.gradients:
+            step.row.loss = totals.loss / totals.tokens
+        else:
+            step.due = Due()

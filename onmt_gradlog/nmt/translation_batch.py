@@ -1,0 +1,107 @@
+"""A batch of sentence pairs, as the `MicroBatch` that replays and checks work on."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..analysis.adapter_protocol import Adapter, Batch, Prediction, forward
+from ..analysis.micro_batch import ALL_ROWS, NO_TOKEN, CannotRunAgain, RowInput
+from ..capture.attention import unfused
+from ..datatypes.lines import Lines
+from ..datatypes.states import Origin
+from .model_calls import ModelCall
+
+# The transform `docify` joins lines into a document, with this token between them.
+_LINE_BREAK = "｟newline｠"
+
+
+class TranslationBatch:
+    """One of the framework's batches, with all the calls of the model that this step made on it."""
+
+    def __init__(self, calls: Sequence[ModelCall], adapter: Adapter | None, divisor: float) -> None:
+        """`divisor` is what the summed loss was divided by, on its way to `grad`."""
+        self._calls = calls
+        self._adapter = adapter
+        self._divisor = divisor
+        self._lines: Lines | None = None
+
+    def lines(self) -> Lines:
+        if self._lines is None:
+            self._lines = self._read_lines()
+        return self._lines
+
+    def run_again(self, rows: slice = ALL_ROWS, autocast: bool = True) -> "_Rerun":
+        adapter, results = self._adapter, []
+        if adapter is None:
+            raise CannotRunAgain("this model is not one of the framework's text models")
+        for call in self._calls:
+            if call.decoder_state and rows != ALL_ROWS:
+                raise CannotRunAgain("memory ran out, and a truncated batch cannot be sliced")
+            batch = call.batch if rows == ALL_ROWS else adapter.some_rows(call.batch, rows)
+            vars(adapter.model.get_submodule("decoder"))["state"] = dict(call.decoder_state)
+            call.rewind()
+            with (
+                unfused(adapter.layout.attentions),
+                adapter.plain_kernels(),
+                call.autocast() if autocast else nullcontext(),
+            ):
+                results.append((batch, forward(adapter, batch)))
+        return _Rerun(results, adapter.vocabulary.padding, self._divisor)
+
+    def _read_lines(self) -> Lines:
+        first = self._calls[0]
+        origins = first.batches.origins(first.native)
+        if self._adapter is None:
+            return Lines.without_losses(origins or [])
+        lines = Lines.without_losses(origins or [Origin(None, None)] * len(first.batch.gold))
+        lines.texts, lines.last_lines = self._texts, self._last_lines
+        results = [call.token_results for call in self._calls if call.token_results]
+        if len(results) == len(self._calls) and first.source_lengths is not None:
+            gold = np.hstack([result.gold for result in results])
+            log_probs = np.hstack([result.log_probs for result in results])
+            is_token = gold != self._adapter.vocabulary.padding
+            lines.tokens = is_token.sum(axis=1)
+            lines.summed_losses = -log_probs.sum(axis=1, dtype=np.float64, where=is_token)
+            if not self._adapter.is_language_model:
+                lines.source_tokens = first.source_lengths.numpy()
+        return lines
+
+    def _texts(self) -> list[str]:
+        assert self._adapter is not None
+        return [s.text for s in self._adapter.vocabulary.sentences(self._calls[0].batch)]
+
+    def _last_lines(self) -> list[int | None]:
+        assert self._adapter is not None
+        call = self._calls[0]
+        breaks = [s.src.count(_LINE_BREAK) for s in self._adapter.vocabulary.sentences(call.batch)]
+        return [
+            call.batches.later_line(call.native, row, count) if count else None
+            for row, count in enumerate(breaks)
+        ]
+
+
+class _Rerun:
+    """The predictions of a batch's calls. Its parts are computed when they are asked for."""
+
+    def __init__(
+        self, results: Sequence[tuple[Batch, Prediction]], padding: int, divisor: float
+    ) -> None:
+        self._predictions = [prediction for _, prediction in results]
+        self._divisor = divisor
+        gold = torch.cat([batch.gold for batch, _ in results], dim=1)
+        self.gold = gold.masked_fill(gold == padding, NO_TOKEN)
+        self.inputs = [RowInput(results[0][0].src, axis=0)]
+
+    @cached_property
+    def losses(self) -> Tensor:
+        by_call = [prediction.sentence_losses for prediction in self._predictions]
+        return torch.stack(by_call).sum(dim=0) / self._divisor
+
+    @cached_property
+    def token_losses(self) -> Tensor:
+        log_probs = torch.cat([prediction.log_probs for prediction in self._predictions], dim=1)
+        return -log_probs.masked_fill(self.gold == NO_TOKEN, 0)

@@ -1,0 +1,174 @@
+"""The recorder in a loop over any PyTorch model. `watch` and the callbacks are built on it."""
+
+import atexit
+import math
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+
+from torch import nn
+from torch.optim import Optimizer
+
+from ..capture.parameters import Parameters
+from ..datatypes.rows import StepRow
+from ..datatypes.trainers import TrainerInfo
+from ..errors import UsageError
+from ..options import NOTHING_ON, Options, parse_options
+from ..training.quantity import Passes
+from ..training.recorder import Recorder
+from ..training.step import Step
+from ..util.messages import logger
+from ..util.ranks import Ranks
+from .batch_labels import BatchLabels
+from .mistakes import STILL_STEPS, Untrained
+from .model import groups
+from .rnn_calls import RnnStates
+from .sharing import Sharing
+
+_NEED_A_TRANSLATION_MODEL = ("gradlog_probe_src", "gradlog_probe_tgt", "gradlog_heads")
+
+# Each of these is closed at exit, and must know of the others' optimizers and folders.
+_open_recorders: list["LoopRecorder"] = []
+
+
+def loop_options(given: Mapping[str, object], caller: str) -> Options:
+    """`caller` is what the user called, for messages."""
+    options = parse_options({"gradlog_every": 1, **given})
+    for key in _NEED_A_TRANSLATION_MODEL:
+        if getattr(options, key):
+            raise UsageError(f"{key}: {caller} cannot do this; it needs OpenNMT-py or Eole")
+    return options
+
+
+class LoopRecorder:
+    """Counts the steps, and keeps the forward hooks in place between them."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        trainer: TrainerInfo,
+        options: Options,
+        default_folder: str,
+        first_step: int,
+        last_step: int | None = None,
+    ) -> None:
+        self.is_active = options.active
+        if not self.is_active:  # The caller may still want its clipping, which needs steps.
+            logger.warning(NOTHING_ON)
+            options = parse_options({"gradlog_on_nonfinite": "continue"})
+        self.options = options = options.for_run(last_step or 0, default_folder)
+        self.folder = Path(options.gradlog_dir).resolve()
+        self.optimizer = optimizer
+        self.parameters = Parameters(model, partial(groups, model), optimizer, False)
+        self.next_step = self._first_step = first_step
+        self.undo = ExitStack()  # What the caller has attached. It is closed with the recorder.
+        self.is_protected = False  # If so, a later recorder does not close this one.
+        self._pid = os.getpid()
+        self._hooks = ExitStack()
+        self._recorder = Recorder(options, self.parameters, trainer, Ranks(), first_step, last_step)
+        self._rnn_states = RnnStates(self._recorder.setup) if options.log_hidden_states else None
+        if self._rnn_states:
+            self._recorder.add(self._rnn_states)
+        self._close_predecessors()
+        self._untrained = Untrained(self.parameters)
+        self._sharing = Sharing(options.gradlog_dir) if self.is_active else None
+        if self._sharing is None:
+            self._recorder.join(Ranks(), is_writer=False)
+        elif self._sharing.is_first_rank:
+            self._open()
+        _open_recorders.append(self)
+        atexit.register(self.close)
+        self._hook_next_step()
+
+    @property
+    def is_open(self) -> bool:
+        return self in _open_recorders
+
+    @property
+    def is_writer(self) -> bool:
+        return self._recorder.is_writer
+
+    @property
+    def has_stepped(self) -> bool:
+        return self.next_step > self._first_step
+
+    @property
+    def samples_states(self) -> bool:
+        """Whether the next step does."""
+        return self.is_open and self._recorder.schedule.due(self.next_step).states
+
+    def begin_batch(self, labels: BatchLabels) -> None:
+        """Call before a forward pass."""
+        if self._rnn_states:
+            self._rnn_states.begin_batch(labels)
+
+    @contextmanager
+    def step(self, losses: list[float], loss_scale: float | None) -> Iterator[Step]:
+        """The step's loss is the mean of `losses`. Without a loss scaler, `loss_scale` is None."""
+        self._hooks.close()  # Neither our own passes nor a closure's later ones are recorded.
+        self._settle_ranks()
+        row = StepRow(
+            self.next_step,
+            micro_batches=max(1, len(losses)),
+            site="accumulated" if len(losses) > 1 else "batch",
+            loss=sum(losses) / len(losses) if losses else math.nan,
+            learning_rate=float(self.optimizer.param_groups[0].get("lr") or 0.0),
+            loss_scale=loss_scale or 1.0,
+        )
+        passes = Passes(loss_scale is not None, not all(map(math.isfinite, losses)))
+        self.next_step += 1
+        try:
+            with self._recorder.step(row, passes) as step:
+                yield step
+            if row.step == self._first_step + STILL_STEPS:
+                self._judge_untrained()
+        finally:
+            self._hook_next_step()
+
+    def validated(self, metrics: Mapping[str, float]) -> None:
+        """For the last finished step."""
+        self._recorder.validated(self.next_step - 1, metrics)
+
+    def close(self) -> None:
+        if not self.is_open or os.getpid() != self._pid:  # A data loader's worker is a fork.
+            return
+        if self.has_stepped:
+            self._judge_untrained()
+        _open_recorders.remove(self)
+        atexit.unregister(self.close)
+        self._hooks.close()
+        self.undo.close()
+        self._recorder.close()
+
+    def _open(self) -> None:
+        self._recorder.open(continues=lambda root: True)
+
+    def _hook_next_step(self) -> None:
+        if self.is_open:
+            self._hooks = self._recorder.forward_hooks(self.next_step)
+
+    def _settle_ranks(self) -> None:
+        """Until its first step, any rank may turn out to be the one that writes."""
+        sharing, self._sharing = self._sharing, None
+        if sharing:
+            ranks, is_writer = sharing.settle()
+            self._recorder.join(ranks, is_writer)
+            if is_writer and not sharing.is_first_rank:
+                self._open()
+
+    def _judge_untrained(self) -> None:
+        def judge() -> None:
+            held = {id(p) for recorder in _open_recorders for p in recorder.parameters.held()}
+            self._recorder.notice(self._first_step, self._untrained.judge(held))
+
+        self._recorder.boundary.attempt("the check for untrained weights", judge)
+
+    def _close_predecessors(self) -> None:
+        """As when a loop calls `watch` for each epoch, or a notebook's cell is run again."""
+        for other in list(_open_recorders):
+            has_this_folder = other.has_stepped and other.folder == self.folder
+            if not other.is_protected and (other.optimizer is self.optimizer or has_this_folder):
+                other.close()
