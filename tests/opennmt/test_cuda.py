@@ -33,8 +33,8 @@ def a_gpu():
         pytest.skip("needs a CUDA device")
 
 
-def command(project, module, *arguments, expect=0):
-    script = [sys.executable, "-c", f"from {module} import main; main()", *arguments]
+def command(project, module, *arguments, expect=0, function="main"):
+    script = [sys.executable, "-c", f"from {module} import {function}; {function}()", *arguments]
     done = subprocess.run(script, cwd=project.folder, env=WITH_GPUS, capture_output=True, text=True)
     assert done.returncode == expect, done.stderr[-6000:]
 
@@ -135,3 +135,41 @@ def test_trace_and_score_give_what_the_cpu_does(project, model):
     assert gpu.flow(3)["norm"].tolist() == pytest.approx(cpu.flow(3)["norm"].tolist(), rel=1e-3)
     scores = (pd.read_table(project / f"{device}.tsv") for device in ("cpu", "cuda"))
     pd.testing.assert_frame_equal(*scores, rtol=1e-3)
+
+
+@pytest.mark.parametrize("rnn", ["plain", "no-bias", "one-layer-with-dropout"])
+def test_watch_leaves_the_weights_as_they_would_be(project, rnn):
+    command(project, "tests.support.cuda_loops", rnn)
+
+
+@pytest.mark.parametrize("model", ["lstm", "transformer"])
+def test_eole_records_what_the_cpu_does(tmp_path, model):
+    from tests.support.eole_project import EoleProject
+
+    project = EoleProject(tmp_path)
+    for name, device in (("cpu", {}), ("gpu", GPU)):
+        keys = {**EVERY_STEP, **PROBES, **project.MODELS[model], **NO_DROPOUT, **device}
+        config = project.config(name, **keys)
+        command(project, "onmt_gradlog.cli.train", "-config", config, function="main_for_eole")
+    cpu, gpu = project.run("cpu"), project.run("gpu")
+    torch.testing.assert_close(dict(gpu.tensors(1)), dict(cpu.tensors(1)), **CLOSE)
+    found, expected = (run.sentences(1, "probe")[0].states for run in (gpu, cpu))
+    torch.testing.assert_close(found, expected, **CLOSE)
+
+
+@pytest.fixture
+def two_gpus():
+    check = [sys.executable, "-c", "import torch; assert torch.cuda.device_count() > 1"]
+    if subprocess.run(check, env=WITH_GPUS, capture_output=True).returncode:
+        pytest.skip("needs two CUDA devices")
+
+
+def test_two_nccl_ranks_under_watch_need_no_current_device(project, two_gpus):
+    command(project, "tests.support.cuda_loops", "nccl")
+
+
+def test_two_nccl_ranks_train_as_stock_does(project, two_gpus):
+    keys = {**NO_DROPOUT, "world_size": 2, "gpu_ranks": [0, 1], "master_ip": "127.0.0.1"}
+    assert train(project, "model", **keys).state_steps == [1, 2, 3]
+    command(project, "onmt.bin.train", "-config", project.config("stock", **keys))
+    torch.testing.assert_close(weights(project, "model"), weights(project, "stock"), **CLOSE)

@@ -4,11 +4,13 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
 from torch import distributed
 
+from onmt_gradlog.store.writer import RunWriter
 from tests.support.plant import (
     TWO_RANKS,
     gradient_hook,
@@ -131,3 +133,13 @@ def test_a_bad_loss_on_another_rank_is_found_under_a_scaler(project):
     assert len(finding.lines) == 5
     assert not {line for _, line, _ in finding.lines} & set(run.batch(2)["line"])
     assert run.steps()["skipped"].tolist() == [False, True, False]
+
+
+def test_a_slow_writer_does_not_time_the_job_out(project):
+    def slow_disk(trainer):
+        plain = RunWriter.write_step
+        RunWriter.write_step = lambda *args: (time.sleep(3 * (args[1].step == 2)), plain(*args))
+
+    keys = {"log_gradients": True, "timeout": 2, **TWO_RANKS}
+    project.train(prepare=two_ranks(slow_disk), **keys)
+    assert project.run().steps()["step"].tolist() == [1, 2, 3]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.plant import on_trainer, real_half_precision
+from tests.support.plant import on_trainer, real_bf16, real_half_precision
 from tests.support.project import MODELS, TRANSFORMER, VERSION, models
 from tests.support.workspace import EVERY_STEP, PROBES
 
@@ -29,7 +29,10 @@ def test_every_model(project, model):
 def test_under_autocast(project, model):
     """The plain install runs this too: its torch caches casts that were made under no_grad."""
     keys = {"gradlog_heads": True, "accum_count": 2, "learning_rate": 0.1, **MODELS[model]}
-    check(project, prepare=on_trainer(real_half_precision), **keys)
+    # Copy attention's own loss overflows in fp16 at any scale.
+    check(
+        project, prepare=on_trainer(real_bf16 if model == "copy" else real_half_precision), **keys
+    )
 
 
 SETTINGS = {
