@@ -1,8 +1,8 @@
 """The adapter for OpenNMT-py, and the only code that imports it."""
 
-from . import release
+from .installed import require_usable_release
 
-release.require_seam()  # Before the imports that need it.
+require_usable_release()  # Before the imports that need it.
 
 from .launch import run_training  # noqa: E402
 from .trainer import GradlogTrainer  # noqa: E402

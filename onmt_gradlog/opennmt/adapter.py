@@ -28,6 +28,7 @@ from ..datatypes.states import DECODER, ENCODER
 from ..nmt.seq2seq import Conventions, describe
 from ..util.shadow import shadow
 from . import release
+from .installed import GENERATION
 
 
 class OpenNMTAdapter:
@@ -45,19 +46,19 @@ class OpenNMTAdapter:
         self.is_language_model = encoder is None
         self.reads_targets = not self.is_language_model
         self._copies = hasattr(model.generator, "linear_copy")
-        src, tgt = (release.tokens_by_id(vocabs, side) for side in ("src", "tgt"))
+        src, tgt = (GENERATION.tokens_by_id(vocabs, side) for side in ("src", "tgt"))
         self.vocabulary = Vocabulary(src, tgt, padding=loss.padding_idx)
 
         input_feed = hasattr(getattr(model.decoder, "rnn", None), "layers")
-        dims = (0, 1) if release.attention_is_time_first(input_feed) else (0, 0)
+        attention_is_time_first = GENERATION.is_time_first or input_feed
         conventions = Conventions(
             {
                 side: getattr(getattr(model, side, None), "embeddings", None)
                 for side in (ENCODER, DECODER)
             },
-            release.batch_first,
-            lambda call: release.encoder_output(call.output),
-            lambda attention: attention.transpose(*dims),
+            GENERATION.batch_first,
+            lambda call: GENERATION.encoder_output(call.output),
+            lambda attention: attention.transpose(0, 1) if attention_is_time_first else attention,
         )
         self.layout = describe(model, conventions)
         masks_padding = (
@@ -88,7 +89,7 @@ class OpenNMTAdapter:
 
     def batch(self, examples: Sequence[Example]) -> Batch:
         native = self._native(examples)
-        return batch_from_call(self.model, native, release.model_inputs(native), {})
+        return batch_from_call(self.model, native, GENERATION.model_inputs(native), {})
 
     def encode(self, batch: Batch) -> None:
         self.model.encoder(batch.args[0], batch.args[2])
@@ -96,15 +97,15 @@ class OpenNMTAdapter:
     def some_rows(self, batch: Batch, rows: slice) -> Batch:
         src, tgt, lengths = batch.args[:3]
         longest = int(lengths[rows].max())  # OpenNMT's masks are as long as the longest source.
-        src = release.batch_first(release.batch_first(src)[rows, :longest])
-        tgt = release.batch_first(release.batch_first(tgt)[rows])
+        src = GENERATION.batch_first(GENERATION.batch_first(src)[rows, :longest])
+        tgt = GENERATION.batch_first(GENERATION.batch_first(tgt)[rows])
         part = batch_from_call(self.model, batch.native, (src, tgt, lengths[rows]), batch.kwargs)
         return replace(part, offset=batch.offset, rows=rows)
 
     def predict(self, batch: Batch, outputs: Any) -> Prediction:
         if self._copies:
             return _CopyPrediction(self._loss, batch, outputs)
-        features = release.batch_first(outputs[0])
+        features = GENERATION.batch_first(outputs[0])
         plain = SoftmaxPrediction(features, batch.gold, self._loss.generator, self._loss.criterion)
         if _has_own_coverage(self._loss, batch):
             plain.sentence_losses = _whole_loss(self._loss, batch, outputs)
@@ -113,7 +114,7 @@ class OpenNMTAdapter:
     def translate(self, examples: Sequence[Example]) -> list[list[str]]:
         def best(group: Sequence[Example]) -> list[list[str]]:
             words, size = self.vocabulary.tgt, len(self.vocabulary.tgt)
-            found = release.best(self._translator, self._native(group))
+            found = GENERATION.best(self._translator, self._native(group))
             return [
                 [words[i] if i < size else copied[i - size] for i in ids] for ids, copied in found
             ]
@@ -137,7 +138,7 @@ class OpenNMTAdapter:
             for e in examples
         ]
         device = next(self.model.parameters()).device
-        return release.make_batch(fields, self._vocabs, self._copies, device)
+        return GENERATION.make_batch(fields, self._vocabs, self._copies, device)
 
 
 def training_corpora(opt: Namespace) -> dict[str, Any]:
@@ -151,9 +152,9 @@ def batch_from_call(
     src, tgt, lengths = args[:3]
     # A translation's target starts with <s>, which nothing predicts.
     first = 0 if getattr(model, ENCODER, None) is None else 1
-    gold = release.batch_first(tgt)[:, first:, 0]
+    gold = GENERATION.batch_first(tgt)[:, first:, 0]
     return Batch(
-        native, args, kwargs, release.batch_first(src)[:, :, 0], lengths, gold, offset + first
+        native, args, kwargs, GENERATION.batch_first(src)[:, :, 0], lengths, gold, offset + first
     )
 
 
@@ -183,17 +184,17 @@ class _CopyPrediction:
 
     def _losses(self) -> Tensor:
         batch, (output, attentions) = self.batch, self.outputs
-        source_map, alignment = map(release.batch_first, release.copy_inputs(batch.native))
+        source_map, alignment = map(GENERATION.batch_first, GENERATION.copy_inputs(batch.native))
         if batch.rows:
             source_map, alignment = source_map[batch.rows], alignment[batch.rows]
-        source_map = release.batch_first(source_map[:, : batch.src.shape[1]])
+        source_map = GENERATION.batch_first(source_map[:, : batch.src.shape[1]])
         copied = alignment[:, batch.offset :][:, : batch.gold.shape[1]]
         # In the framework's own order of rows, on which its generator relies.
         scores = self.loss.generator(
             output.flatten(0, 1), attentions["copy"].flatten(0, 1), source_map
         )
-        targets = (release.batch_first(ids).flatten() for ids in (copied, batch.gold))
-        return release.batch_first(self.loss.criterion(scores, *targets).view(output.shape[:2]))
+        targets = (GENERATION.batch_first(ids).flatten() for ids in (copied, batch.gold))
+        return GENERATION.batch_first(self.loss.criterion(scores, *targets).view(output.shape[:2]))
 
     @property
     def sentence_losses(self) -> Tensor:
@@ -219,13 +220,17 @@ class _Splitter:
 
     def split(self, line: int, source: str, target: str | None) -> Example:
         try:
-            source, features = release.split_features(source, self._opt)
+            source, features = GENERATION.split_features(source, self._opt)
         except AssertionError as error:
             raise ValueError(error) from error
-        words, target = release.split(source), target or source
-        fields: dict[str, Any] = {"src": words, "src_original": words, "tgt": release.split(target)}
+        words, target = GENERATION.split(source), target or source
+        fields: dict[str, Any] = {
+            "src": words,
+            "src_original": words,
+            "tgt": GENERATION.split(target),
+        }
         if features is not None:
-            fields["src_feats"] = [release.split(feature) for feature in features]
+            fields["src_feats"] = [GENERATION.split(feature) for feature in features]
         fields = self._pipe.apply(fields, is_train=False)
         extra = {"src_feats": fields["src_feats"]} if fields.get("src_feats") else {}
         return Example(line, fields["src"], fields["tgt"], extra)

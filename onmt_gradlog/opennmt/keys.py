@@ -9,6 +9,7 @@ from typing import Any
 from ..options import TABLE, is_meant_for_us, misplaced_options, nested_keys, unknown_option
 from ..util.messages import listed, nearest
 from . import release
+from .installed import GENERATION
 
 CORPUS_KEYS = (
     "path_src",
@@ -63,8 +64,8 @@ class KeyCheck:
             self.problems.append(f"{key} is ambiguous to OpenNMT: {listed(completions)}")
             return False
         hint = ""
-        if key in release.RENAMED_KEYS:
-            hint = f"; it reads {release.RENAMED_KEYS[key]} instead"
+        if key in GENERATION.renamed_keys:
+            hint = f"; it reads {GENERATION.renamed_keys[key]} instead"
         elif close := nearest(key, self._actions, cutoff=0.8):
             hint = f"; the nearest option is {close}"
         self.warnings.append(f"OpenNMT-py {release.NAME} ignores {key}{hint}")

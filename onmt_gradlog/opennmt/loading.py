@@ -19,11 +19,12 @@ from ..errors import UsageError
 from ..util.messages import listed
 from . import release
 from .adapter import OpenNMTAdapter
+from .installed import GENERATION
 
 
 def allow_opennmt_classes() -> None:
     if hasattr(torch.serialization, "add_safe_globals"):  # Older torch has no allow-list.
-        torch.serialization.add_safe_globals(release.checkpoint_classes())
+        torch.serialization.add_safe_globals(GENERATION.checkpoint_classes())
 
 
 def read(path: str, load: Callable[[str], Any] = load_checkpoint) -> dict[str, Any]:
@@ -64,8 +65,8 @@ def load_model(path: str, device: torch.device) -> tuple[OpenNMTAdapter, int, Na
 
     with torch.random.fork_rng(devices=[]):  # Building a model draws its initial weights.
         try:
-            vocabs = release.checkpoint_vocabularies(checkpoint)
-            model = release.empty_model(opt, vocabs)
+            vocabs = GENERATION.checkpoint_vocabularies(checkpoint)
+            model = GENERATION.empty_model(opt, vocabs)
             # Not OpenNMT's override, which cannot load a copy generator in its last releases.
             result = nn.Module.load_state_dict(model, _weights(path, checkpoint), strict=False)
         except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
@@ -79,7 +80,7 @@ def load_model(path: str, device: torch.device) -> tuple[OpenNMTAdapter, int, Na
             f"{path} has no weights for {listed(missing, 3)}. Use the release that wrote it, "
             "and merge LoRA weights into their base model first"
         )
-    loss = release.training_loss(opt, model, vocabs)
+    loss = GENERATION.training_loss(opt, model, vocabs)
     model.float().to(device).requires_grad_()
     return (
         OpenNMTAdapter(model, loss.to(device), vocabs, opt),

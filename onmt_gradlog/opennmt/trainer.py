@@ -9,7 +9,7 @@ from onmt.trainer import Trainer
 from ..errors import UsageError
 from ..nmt.session import Session
 from ..options import Options, parse_options
-from . import release
+from .installed import GENERATION
 from .trainer_host import start_session
 
 
@@ -29,7 +29,9 @@ class GradlogTrainer(Trainer):
         scoring, saver = getattr(self, "scoring_preparator", None), self.model_saver
         self._gradlog_options = options
         self._gradlog_opt = getattr(scoring, "opt", getattr(saver, "model_opt", Namespace()))
-        self._gradlog_vocabs = release.vocabularies_of(scoring) or release.vocabularies_of(saver)
+        self._gradlog_vocabs = GENERATION.vocabularies_of(scoring) or GENERATION.vocabularies_of(
+            saver
+        )
 
     def train(self, train_iter: Any, train_steps: int, *args: Any, **kwargs: Any) -> Any:
         session = self._gradlog_start(train_steps)

@@ -23,6 +23,7 @@ from ..util.shadow import shadow
 from . import in_force, release
 from .adapter import OpenNMTAdapter, batch_from_call, training_corpora
 from .hazards import refuse_unrecordable
+from .installed import GENERATION
 
 
 def start_session(
@@ -77,7 +78,7 @@ def _never_used(model: Any) -> list[str]:
 class _Batches:
     """Reads OpenNMT's batches for the `Host`."""
 
-    is_time_first = release.TIME_FIRST
+    is_time_first = GENERATION.is_time_first
 
     def __init__(self, trainer: Any, opt: Namespace) -> None:
         self._trainer = trainer
@@ -98,14 +99,14 @@ class _Batches:
         return batch_from_call(self._trainer.model, native, args, kwargs, offset)
 
     def origins(self, native: Any) -> list[Origin] | None:
-        corpora, numbers = release.origins(native)
+        corpora, numbers = GENERATION.origins(native)
         if numbers is None:
             return None
         names: Sequence[str | None] = corpora or [self._only_corpus] * len(numbers)
         return list(map(Origin, names, map(self._line, numbers)))
 
     def later_line(self, native: Any, row: int, distance: int) -> int | None:
-        _, numbers = release.origins(native)
+        _, numbers = GENERATION.origins(native)
         return None if numbers is None else self._line(numbers[row] + distance * self._workers)
 
     def _line(self, number: int) -> int:

@@ -9,7 +9,7 @@ import yaml
 
 import onmt_gradlog
 from onmt_gradlog import GradlogError, open_run, score, trace
-from onmt_gradlog.opennmt import release
+from onmt_gradlog.opennmt.installed import GENERATION
 from tests.support import slow
 from tests.support.plain_model import Plain
 from tests.support.project import MODELS, TRANSFORMER, models
@@ -23,12 +23,12 @@ def with_word_vectors(plain, source, target):
     table, given = getattr(plain.model, "encoder", plain.model.decoder).embeddings.word_lut, []
 
     def log_probs(vectors):
-        with table.register_forward_hook(lambda *_: release.batch_first(vectors)):
+        with table.register_forward_hook(lambda *_: GENERATION.batch_first(vectors)):
             return plain.log_probs(source, target)
 
     with table.register_forward_hook(lambda _, __, output: given.append(output.detach())):
         plain.log_probs(source, target)
-    return log_probs, release.batch_first(given[0])
+    return log_probs, GENERATION.batch_first(given[0])
 
 
 @pytest.mark.parametrize("model", models("bilstm-bridge", "transformer", "language-model"))
@@ -232,7 +232,7 @@ def test_embeddings_and_unknown_words(project):
     for side, tokens in (("src", ["a", "<unk>", "b"]), ("tgt", ["<s>", "<unk>", "A"])):
         part = {"src": "encoder", "tgt": "decoder"}[side]
         table = plain.weights[f"{part}.embeddings.make_embedding.emb_luts.0.weight"]
-        ids = list(map(release.tokens_by_id(plain.vocabs, side).index, tokens))
+        ids = list(map(GENERATION.tokens_by_id(plain.vocabs, side).index, tokens))
         assert torch.equal(sentence.states[f"{part}.embedding"], table[ids])
 
 

@@ -12,7 +12,7 @@ import torch
 
 import onmt_gradlog
 from onmt_gradlog import open_run, trace
-from onmt_gradlog.opennmt import release
+from onmt_gradlog.opennmt.installed import GENERATION
 from tests.support import slow
 from tests.support.plain_model import Plain
 from tests.support.project import MODELS, VERSION, Project, models
@@ -83,8 +83,10 @@ def test_flow_by_lag_equals_autograd_sentence_by_sentence(project, model):
         unrolled.clear()
         batch, (output, _) = plain.forward(source, target)
         last = len(target.split()) - 1
-        scores = plain.model.generator(release.batch_first(output)[0, last]).log_softmax(dim=-1)
-        (-scores[release.batch_first(release.model_inputs(batch)[1])[0, last + 1, 0]]).backward()
+        scores = plain.model.generator(GENERATION.batch_first(output)[0, last]).log_softmax(dim=-1)
+        (
+            -scores[GENERATION.batch_first(GENERATION.model_inputs(batch)[1])[0, last + 1, 0]]
+        ).backward()
         for name, state in unrolled.states(0).items():
             side, layer, signal = name.split(".")
             for lag in range(last + 1) if side == "decoder" and signal in ("dh", "dc") else ():

@@ -3,7 +3,7 @@
 import torch
 from onmt.utils.parse import ArgumentParser
 
-from onmt_gradlog.opennmt import release
+from onmt_gradlog.opennmt.installed import GENERATION
 
 
 class Plain:
@@ -13,21 +13,23 @@ class Plain:
             ArgumentParser.ckpt_model_opts(saved["opt"]),
             project.weights(step=step),
         )
-        self.vocabs = release.checkpoint_vocabularies(saved)
-        self.model = release.empty_model(self.opt, self.vocabs).eval()
-        self.criterion = release.training_loss(self.opt, self.model, self.vocabs)
+        self.vocabs = GENERATION.checkpoint_vocabularies(saved)
+        self.model = GENERATION.empty_model(self.opt, self.vocabs).eval()
+        self.criterion = GENERATION.training_loss(self.opt, self.model, self.vocabs)
 
     def forward(self, source, target):
         # Loaded each time, since a CNN's averages drift with every pass.
         torch.nn.Module.load_state_dict(self.model, self.weights)
         example = {"src": source.split(), "tgt": target.split()}
-        batch = release.make_batch([example], self.vocabs, self.opt.copy_attn, torch.device("cpu"))
-        return batch, self.model(*release.model_inputs(batch))
+        batch = GENERATION.make_batch(
+            [example], self.vocabs, self.opt.copy_attn, torch.device("cpu")
+        )
+        return batch, self.model(*GENERATION.model_inputs(batch))
 
     def log_probs(self, source, target):
         batch, (output, _) = self.forward(source, target)
-        scores = self.model.generator(release.batch_first(output)[0]).log_softmax(dim=-1)
-        gold = release.batch_first(release.model_inputs(batch)[1])[0, -len(scores) :]
+        scores = self.model.generator(GENERATION.batch_first(output)[0]).log_softmax(dim=-1)
+        gold = GENERATION.batch_first(GENERATION.model_inputs(batch)[1])[0, -len(scores) :]
         return scores.gather(1, gold)[:, 0]
 
     def loss_and_gradient(self, source, target):
