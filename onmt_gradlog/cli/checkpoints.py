@@ -17,7 +17,7 @@ from torch import distributed
 
 from ..analysis.adapter_protocol import Loaded
 from ..analysis.examples import Corpus, Text
-from ..analysis.score_job import Digest, stream
+from ..analysis.score_job import stream
 from ..analysis.scoring import Score
 from ..api import load, prepare_scoring
 from ..errors import UsageError
@@ -29,6 +29,7 @@ from ..util.overwriting import files_named_in, refuse_to_overwrite
 from ..util.ranks import Ranks
 from ..util.text import parse_yaml, read_config, spreadsheet_safe
 from .output import output_file
+from .score_summary import Digest
 
 
 def trace(args: Namespace) -> None:
