@@ -93,7 +93,9 @@ def score(
             raise UsageError(
                 "explain must be (src_lines, tgt_lines) or (src_lines, tgt_lines, ref_lines)"
             )
-        source, *targets = (Text.of_argument(f"explain[{i}]", own) for i, own in enumerate(explain))
+        source, *targets = (
+            Text.of_argument(f"explain[{index}]", lines) for index, lines in enumerate(explain)
+        )
         explained = [Corpus(source, target) for target in targets]
     scorer, tokenizers = prepare_scoring(
         load(checkpoint, device), [corpus], explained, grad_norm, tokenized, "tokenized=True"
@@ -119,10 +121,8 @@ def prepare_scoring(
             raise UsageError(f"{corpus.src.name} needs its translations, to have a loss")
     if not adapter.reads_targets:  # Its outputs are the whole lines.
         explained = [Corpus(corpus.tgt or corpus.src, None) for corpus in explained]
-    outputs, inputs = (
-        [Tokenizer(adapter, corpus, tokenized, flag) for corpus in own]
-        for own in (explained, corpora)
-    )
+    outputs = [Tokenizer(adapter, corpus, tokenized, flag) for corpus in explained]
+    inputs = [Tokenizer(adapter, corpus, tokenized, flag) for corpus in corpora]
     return Scorer(adapter, grad_norm, outputs), inputs
 
 

@@ -49,8 +49,9 @@ def exit_on_error(program: str, quiet: bool = False) -> Iterator[None]:
     try:
         yield
     except GradlogError as error:
-        for line in [] if quiet else str(error).splitlines():
-            print(f"{program}: {printable(line)}", file=sys.stderr)
+        if not quiet:
+            for line in str(error).splitlines():
+                print(f"{program}: {printable(line)}", file=sys.stderr)
         sys.exit(error.exit_code)
     except KeyboardInterrupt:
         sys.exit(130)

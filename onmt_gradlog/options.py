@@ -106,7 +106,7 @@ def _option(default: Any, convert: Callable[[Any], Any], shown: str, meaning: st
 
 @dataclass(frozen=True)
 class Options:
-    """Checked values. An interval of None is one that `for_run` has yet to fill."""
+    """The checked values of all our options. `for_run` fills the intervals that are None."""
 
     log_gradients: bool = _option(False, boolean, "false", "Record `grad` and `applied_grad`")
     log_updates: bool = _option(False, boolean, "false", "Record `update` and `weight`")

@@ -43,7 +43,9 @@ def year_in_words(year: int) -> str:
     century, rest = divmod(year, 100)
     if rest == 0:
         return "two thousand" if century == 20 else f"{in_words(century)} hundred"
-    return f"{in_words(century)} {'oh ' * (rest < 10)}{in_words(rest)}"
+    if rest < 10:
+        return f"{in_words(century)} oh {in_words(rest)}"
+    return f"{in_words(century)} {in_words(rest)}"
 
 
 def pair(generator: random.Random) -> tuple[str, str]:

@@ -26,10 +26,10 @@ def prepare_opennmt(argv: list[str]) -> None:
 
     def build(scratch: str) -> None:
         flags = ["-n_sample", "-1", "-save_data", opt.save_data or f"{scratch}/data"]
-        own = config.parse(build_vocab._get_parser(), [*argv, *flags]).opt
-        own.src_vocab, own.tgt_vocab = f"{scratch}/src", f"{scratch}/tgt"
-        with checked_inputs(own):
-            build_vocab.build_vocab_main(own)
+        settings = config.parse(build_vocab._get_parser(), [*argv, *flags]).opt
+        settings.src_vocab, settings.tgt_vocab = f"{scratch}/src", f"{scratch}/tgt"
+        with checked_inputs(settings):
+            build_vocab.build_vocab_main(settings)
 
     build_missing_vocabulary(opt, build)
     print_folders(parsed.options, opt.save_model, opt)
@@ -45,10 +45,10 @@ def prepare_eole(argv: list[str]) -> None:
     config = parsed.config
 
     def build(scratch: str) -> None:
-        own = {"src_vocab": f"{scratch}/src", "tgt_vocab": f"{scratch}/tgt", "n_sample": -1}
-        own |= {"save_data": config.save_data or f"{scratch}/data"}
+        settings = {"src_vocab": f"{scratch}/src", "tgt_vocab": f"{scratch}/tgt", "n_sample": -1}
+        settings |= {"save_data": config.save_data or f"{scratch}/data"}
         with checked_inputs(config):
-            build_vocab_main(BuildVocabConfig(**parsed.content | own))
+            build_vocab_main(BuildVocabConfig(**parsed.content | settings))
 
     build_missing_vocabulary(config, build)
     print_folders(parsed.options, config.training.model_path.rstrip("/"), config)

@@ -71,7 +71,7 @@ class Vocabulary:
 
 
 class Prediction(Protocol):
-    """Each tensor is (sentences, time), unless it says otherwise."""
+    """What a model made of a batch. Each tensor is (sentences, time), unless it says otherwise."""
 
     @property
     def losses(self) -> Tensor:

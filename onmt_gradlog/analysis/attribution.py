@@ -39,9 +39,10 @@ def _saliency(
     for group in groups(adapter, examples):
         with _pass(adapter, [examples[i] for i in group], [1.0] * len(group)) as (_, _, gradients):
             norms = torch.stack([gradient.norm(dim=2) for gradient in gradients], dim=1).cpu()
-        for place, own in zip(group, norms, strict=True):
-            found[place] += own[: len(found[place]), : found[place].shape[1]]
-    return [{ATTRIBUTION: own} for own in found]
+        for place, padded in zip(group, norms, strict=True):
+            targets, sources = found[place].shape
+            found[place] += padded[:targets, :sources]
+    return [{ATTRIBUTION: attribution} for attribution in found]
 
 
 def _integrated(
@@ -57,8 +58,8 @@ def _integrated(
         targets, sources = len(sentence.tgt), len(sentence.src)
         total, change = torch.zeros(targets, sources), torch.zeros(targets)
         for points in groups(adapter, [example] * len(scales)):
-            copies, own = [example] * len(points), [scales[point] for point in points]
-            with _pass(adapter, copies, own) as (vectors, log_probs, gradients):
+            copies, at_points = [example] * len(points), [scales[point] for point in points]
+            with _pass(adapter, copies, at_points) as (vectors, log_probs, gradients):
                 terms = torch.stack([(gradient * vectors).sum(dim=2) for gradient in gradients], 2)
             total += (terms.cpu().permute(2, 1, 0) @ in_integral[points])[:targets, :sources]
             change += (in_change[points] @ log_probs.cpu())[:targets]

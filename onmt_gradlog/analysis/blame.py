@@ -10,7 +10,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 
 class Blame:
-    """Run a forward and a backward pass inside `attached()`, then read `culprit` and `place`."""
+    """Checks the output of every module, in the order in which they are computed.
+
+    Run the forward pass inside `attached()`, then the backward pass, and then read `place`.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model

@@ -38,7 +38,9 @@ def choose_states(
 ) -> list[StateKey]:
     """`withheld` says what else the user would have to give, and the states that would bring."""
     keys = {key.name: key for key in offered}
-    for glob in (glob for glob in globs if not any(matches(name, [glob]) for name in keys)):
+    for glob in globs:
+        if any(matches(name, [glob]) for name in keys):
+            continue
         for need, others in withheld.items():
             if any(matches(key.name, [glob]) for key in others):
                 raise UsageError(f"{option}: '{glob}' needs {need}")
@@ -52,9 +54,9 @@ def groups(adapter: Adapter, examples: Sequence[Example]) -> Iterator[list[int]]
     longest = 0
     for place in sorted(range(len(examples)), key=lambda place: -len(examples[place].src)):
         length = max(len(examples[place].src), len(examples[place].tgt))
-        pads = bool(group) and len(examples[place].src) != len(examples[group[0]].src)
+        would_pad = bool(group) and len(examples[place].src) != len(examples[group[0]].src)
         is_full = bool(group) and max(longest, length) * (len(group) + 1) > budget
-        if is_full or (pads and adapter.source_padding_matters):
+        if is_full or (would_pad and adapter.source_padding_matters):
             yield group
             group, longest = [], 0
         if length:
@@ -75,13 +77,15 @@ def batch_of(adapter: Adapter, examples: Sequence[Example]) -> Batch:
 
 @dataclass
 class Totals:
+    """The summed loss and the counts of all the sentences so far."""
+
     loss: float = 0.0
     tokens: int = 0
     batches: int = 0
 
 
 class Evaluator:
-    """Without targets it runs the encoder alone."""
+    """Gives the states of examples in eval mode. Without targets it runs the encoder alone."""
 
     def __init__(self, adapter: Adapter, keys: Sequence[StateKey], has_targets: bool) -> None:
         self._adapter = adapter
@@ -161,8 +165,10 @@ class Evaluator:
         """The units of each state, from a pass over a stand-in that counts toward nothing."""
         with evaluating(self._adapter), states_only(self._adapter.model):
             (sample,) = self._run([Example(0, [".", "."], [".", "."])], Totals())
-        keys = sample.state_keys
-        return {n: s.shape[1] * (keys[n].columns == "units") for n, s in sample.states.items()}
+        return {
+            name: state.shape[1] if sample.state_keys[name].columns == "units" else 0
+            for name, state in sample.states.items()
+        }
 
 
 def give_log_probs(sentences: Sequence[Sentence], log_probs: torch.Tensor) -> None:

@@ -32,6 +32,8 @@ class InPieces(UsageError):
 
 
 class Pair(NamedTuple):
+    """One line of a corpus, with its number from 1."""
+
     line: int
     source: str
     target: str | None
@@ -68,6 +70,8 @@ class Text:
 
 
 class Corpus(NamedTuple):
+    """A source text, and its translations if there are any."""
+
     src: Text
     tgt: Text | None
     name: str = ""
@@ -93,6 +97,8 @@ class Corpus(NamedTuple):
 
 
 class Tokenizer:
+    """Checks the lines of one corpus, and splits them into the model's tokens."""
+
     def __init__(
         self, adapter: Adapter, corpus: Corpus, tokenized: bool = False, flag: str = ""
     ) -> None:

@@ -32,6 +32,8 @@ class Score:
 
 
 class Scorer:
+    """Computes the requested columns for lines, under one checkpoint."""
+
     def __init__(
         self, adapter: Adapter, grad_norm: bool, explained: Sequence[Tokenizer] = ()
     ) -> None:

@@ -9,6 +9,8 @@ from . import unroll
 
 
 class CellType(NamedTuple):
+    """The signals of one type of cell, and the function that recomputes them."""
+
     states: tuple[str, ...]
     gates: tuple[str, ...]  # In the order in which torch stacks them in a weight.
     unroll: Callable[[unroll.LayerPass], dict[str, Tensor]]

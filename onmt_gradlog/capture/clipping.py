@@ -18,10 +18,11 @@ _SMALLEST_FACTOR = 1e-6
 
 
 class ClipLedger:
-    """A fork's optimizer may change gradients in its own way, and two checks look for that.
+    """Notes each clipping, and checks that nothing else has changed the gradients.
 
-    Torch counts the in-place changes of each tensor. It misses those made through `.data`,
-    so a few values of each gradient are kept and compared as well.
+    A fork's optimizer may change them in its own way. Torch counts the in-place changes of each
+    tensor. It misses those made through `.data`, so a few values of each gradient are kept
+    and compared as well.
     """
 
     def __init__(self, gradients: Mapping[str, Tensor]) -> None:

@@ -12,6 +12,8 @@ from .tape import Arrange
 
 
 class ModuleCall(NamedTuple):
+    """One call of a module, as a forward hook sees it."""
+
     module: nn.Module
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -56,7 +58,7 @@ class Signal(NamedTuple):
 
 
 class Recurrent(NamedTuple):
-    """A fused RNN, or a cell, against which `cells.obstacle` has nothing."""
+    """A fused RNN or a cell whose equations we know: `cells.obstacle` returns None for it."""
 
     name: str
     module: nn.Module
@@ -71,13 +73,15 @@ class Recurrent(NamedTuple):
 
     def keys_by_layer(self) -> dict[tuple[int, int], list[StateKey]]:
         """By the module's own layer and direction."""
+        layers = getattr(self.module, "num_layers", 1)
+        directions = 2 if getattr(self.module, "bidirectional", False) else 1
         return {
             (layer, direction): [
                 StateKey(self.name, s, self.rows, "units", self.first_layer + layer, direction > 0)
                 for s in self.cell.signals
             ]
-            for layer in range(getattr(self.module, "num_layers", 1))
-            for direction in range(1 + getattr(self.module, "bidirectional", False))
+            for layer in range(layers)
+            for direction in range(directions)
         }
 
     @property
@@ -102,6 +106,8 @@ class FinalState(NamedTuple):
 
 @dataclass
 class Layout:
+    """All the places in one model where a state can be seen."""
+
     parts: list[Recurrent | Signal | FinalState] = field(default_factory=list)
     # What this model cannot offer, in words for the log.
     gaps: list[str] = field(default_factory=list)
@@ -110,10 +116,10 @@ class Layout:
     word_vectors: Site | None = None
 
     def offered(self, heads: bool = False, has_targets: bool = True) -> list[StateKey]:
-        return [
-            key
-            for part in self.parts
-            for key in part.keys
-            if heads or key.head is None
-            if has_targets or (key.module == ENCODER and not key.is_gradient)
-        ]
+        """Without targets only the encoder runs, and there is no loss to give gradients."""
+        keys = [key for part in self.parts for key in part.keys]
+        if not heads:
+            keys = [key for key in keys if key.head is None]
+        if not has_targets:
+            keys = [key for key in keys if key.module == ENCODER and not key.is_gradient]
+        return keys

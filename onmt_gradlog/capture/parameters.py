@@ -19,7 +19,10 @@ _TORCHS_OWN_CONTAINERS = ("_modules", "_parameters", "_flat_weights")
 
 
 class Parameters:
-    """A shared parameter goes by its first name, and a glob matches any of its names."""
+    """Every parameter of a model, by name.
+
+    A shared parameter goes by its first name, and a glob matches any of its names.
+    """
 
     def __init__(
         self,
@@ -41,7 +44,7 @@ class Parameters:
         return [param for group in self._optimizer.param_groups for param in group["params"]]
 
     def refresh(self) -> bool:
-        """Whether there is news: a loop may add a group, and a lazy layer gets its shape late."""
+        """Returns whether anything changed. A loop may add a group, or shape a lazy layer."""
         changed = list(map(id, self.held())) != self._held or not all(map(is_lazy, self._lazy))
         if changed:
             self._survey()

@@ -1,6 +1,6 @@
 """From the calls of an RNN on a tape to its signals."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -21,21 +21,24 @@ class Stretch(NamedTuple):
 
 
 def stretches(rnn: Recurrent, tape: Tape, wanted: Collection[StateKey]) -> Iterator[Stretch]:
-    calls = tape.calls.get(rnn.module, [])
-    for (layer, direction), keys in rnn.keys_by_layer().items():
-        own = [call for call in calls if call.layer == layer]
-        if not (keys := [key for key in keys if key in wanted]) or not own:
+    """The wanted states of every layer and direction, with a stretch for each call of the RNN."""
+    for (layer, direction), offered in rnn.keys_by_layer().items():
+        keys = [key for key in offered if key in wanted]
+        calls = [call for call in tape.calls.get(rnn.module, []) if call.layer == layer]
+        if not keys or not calls:
             continue
-        reached = any(key in tape.gradients for call in own for key in _gradient_keys(call))
-        together = _are_single_tokens(own, tape)
-        for group in [own] if together else [[call] for call in own]:
+        has_gradient = any(key in tape.gradients for call in calls for key in _gradient_keys(call))
+        as_one_batch = _are_single_tokens(calls, tape)
+        for group in [calls] if as_one_batch else [[call] for call in calls]:
             lengths = group[0].lengths
-            seen = _layer_pass(group, tape, direction, len(rnn.cell.states), reached)
-            only_h = [key.signal for key in keys] == ["h"]
-            signals = {"h": seen.h} if only_h else rnn.cell.unroll(seen)
-            for key in (key for key in keys if key.signal in signals):
+            seen = _layer_pass(group, tape, direction, len(rnn.cell.states), has_gradient)
+            needs_only_h = [key.signal for key in keys] == ["h"]
+            signals = {"h": seen.h} if needs_only_h else rnn.cell.unroll(seen)
+            for key in keys:
+                if key.signal not in signals:
+                    continue
                 values = signals[key.signal]
-                if together:
+                if as_one_batch:  # From a row for each call and sentence, to sentences over time.
                     values = values.view(len(group), -1, values.shape[2]).transpose(0, 1)
                 elif direction:
                     values = _mirrored(values, lengths)
@@ -59,48 +62,60 @@ def _are_single_tokens(calls: Sequence[LayerCall], tape: Tape) -> bool:
 
 
 def _layer_pass(
-    calls: Sequence[LayerCall], tape: Tape, direction: int, states: int, reached: bool
+    calls: Sequence[LayerCall], tape: Tape, direction: int, states: int, has_gradient: bool
 ) -> LayerPass:
+    """One direction of some calls as one batch, in the order in which that direction reads.
+
+    `states` is 2 for an LSTM, which has `c` beside `h`, and else 1.
+    """
     weights, lengths = calls[0].weights[direction], calls[0].lengths
     units = weights[1].shape[1]
+    our_units = slice(
+        direction * units, (direction + 1) * units
+    )  # The directions lie side by side.
 
-    def kept(source: dict, *what: str | int) -> Tensor | None:
-        found = [source.get((call.number, *what)) for call in calls]
-        if (like := next((tensor for tensor in found if tensor is not None), None)) is None:
-            return None
-        return torch.cat([torch.zeros_like(like) if tensor is None else tensor for tensor in found])
+    def in_reading_order(sequence: Tensor) -> Tensor:
+        return _mirrored(sequence, lengths) if direction else sequence
 
-    def as_read(sequence: Tensor | None, own_units: bool = True) -> Tensor:
-        assert sequence is not None
-        part = sequence[..., direction * units : (direction + 1) * units] if own_units else sequence
-        return _mirrored(part, lengths) if direction else part
+    inputs, outputs = _kept(calls, tape.values, "input"), _kept(calls, tape.values, "output")
+    assert inputs is not None and outputs is not None
+    h = in_reading_order(outputs[..., our_units])
+    initial = []
+    for index in range(states):
+        given = _kept(calls, tape.values, "initial", index)
+        initial.append(torch.zeros_like(h[:, 0]) if given is None else given[:, direction])
 
-    inputs, h = as_read(kept(tape.values, "input"), False), as_read(kept(tape.values, "output"))
-    given = (kept(tape.values, "initial", index) for index in range(states))
-    initial = [torch.zeros_like(h[:, 0]) if s is None else s[:, direction] for s in given]
-    from_above = kept(tape.gradients, "output")
-    from_later = [kept(tape.gradients, "final", index) for index in range(states)]
-    incoming = [torch.zeros_like(h) for _ in range(states)] if reached else []
-    if from_above is not None:
-        incoming[0] += as_read(from_above)
-    for total, gradient in zip(incoming, from_later, strict=False):
-        if gradient is not None:
-            total[torch.arange(len(h), device=h.device), _ends(h, lengths)] += gradient[
-                :, direction
-            ]
-    return LayerPass(weights, inputs, h, initial, incoming)
+    incoming = [torch.zeros_like(h) for _ in range(states)] if has_gradient else []
+    if (from_above := _kept(calls, tape.gradients, "output")) is not None:
+        incoming[0] += in_reading_order(from_above[..., our_units])
+    for index, total in enumerate(incoming):
+        # The gradient of the final state belongs to each sentence's last token.
+        if (of_final := _kept(calls, tape.gradients, "final", index)) is not None:
+            sentences = torch.arange(len(h), device=h.device)
+            total[sentences, _ends(h, lengths)] += of_final[:, direction]
+    return LayerPass(weights, in_reading_order(inputs), h, initial, incoming)
+
+
+def _kept(
+    calls: Sequence[LayerCall], tensors: Mapping[Hashable, Tensor], *what: str | int
+) -> Tensor | None:
+    """The calls' tensors as one batch, with zeros for a call that has none."""
+    found = [tensors.get((call.number, *what)) for call in calls]
+    present = [tensor for tensor in found if tensor is not None]
+    if not present:
+        return None
+    return torch.cat([torch.zeros_like(present[0]) if one is None else one for one in found])
 
 
 def _mirrored(sequence: Tensor, lengths: list[int] | None) -> Tensor:
     """Each sentence reversed within its length. Without packing, padding is read too."""
-    if lengths is None or min(lengths) == sequence.shape[1]:
-        return sequence.flip(1)
     rows, time = sequence.shape[:2]
-    places = [
-        row * time + (n - 1 - t if t < n else t)
-        for row, n in enumerate(lengths)
-        for t in range(time)
-    ]
+    if lengths is None or min(lengths) == time:
+        return sequence.flip(1)
+    places = []
+    for row, length in enumerate(lengths):
+        positions = [*reversed(range(length)), *range(length, time)]
+        places += [row * time + position for position in positions]
     index = torch.tensor(places).to(sequence.device)
     return sequence.flatten(0, 1).index_select(0, index).unflatten(0, (rows, time))
 

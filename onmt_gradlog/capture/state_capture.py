@@ -37,7 +37,10 @@ class Selection:
 
 
 class StateCapture:
-    """Run the forward pass inside `attached()`, then the backward pass, then call `finish()`."""
+    """Captures the states of one pass.
+
+    Run the forward pass inside `attached()`, then the backward pass, and then call `finish()`.
+    """
 
     def __init__(self, selection: Selection, sentences: int | None) -> None:
         self._selection = selection

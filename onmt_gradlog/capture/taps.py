@@ -141,12 +141,14 @@ class _PackedRows(_Rows):
     def __init__(self, packed: PackedSequence, count: int | None) -> None:
         sizes, order, device = packed.batch_sizes, packed.unsorted_indices, packed.data.device
         places = torch.arange(int(sizes[0]))[:count] if order is None else order[:count].cpu()
-        real = sizes > places[:, None]
-        self.lengths = real.sum(dim=1).tolist()
-        real = real[:, : max(self.lengths, default=0)]
-        index = ((sizes.cumsum(0) - sizes)[: real.shape[1]] + places[:, None]) * real
+        # Packed data holds the first token of every sentence, then every second token, and so on.
+        is_real = sizes > places[:, None]
+        self.lengths = is_real.sum(dim=1).tolist()
+        longest = max(self.lengths, default=0)
+        is_real, start_of_time = is_real[:, :longest], (sizes.cumsum(0) - sizes)[:longest]
+        index = torch.where(is_real, start_of_time + places[:, None], 0)
         self._places, self._index = places.to(device), index.to(device)
-        self._padding = ~real[..., None].to(device)
+        self._padding = ~is_real[..., None].to(device)
 
     def of_sequence(self, data: Tensor) -> Tensor:
         return data[self._index].masked_fill_(self._padding, 0)

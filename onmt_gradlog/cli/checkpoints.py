@@ -24,7 +24,7 @@ from ..errors import UsageError
 from ..nmt.corpora import training_corpora
 from ..nmt.trace_folder import trace_to_folder
 from ..nmt.tracing import Request
-from ..util.messages import printable
+from ..util.messages import counted, printable
 from ..util.overwriting import files_named_in, refuse_to_overwrite
 from ..util.ranks import Ranks
 from ..util.text import parse_yaml, read_config, spreadsheet_safe
@@ -36,8 +36,8 @@ def trace(args: Namespace) -> None:
     flags = args.states, args.flow, args.decode, args.attribute, args.heads, args.tokenized
     request = Request(_files(args.src, args.tgt), *flags, from_command=True)
     lines = trace_to_folder(args.model, partial(load, device=args.device), request, args.output)
-    each = f" for each of {len(args.model)} checkpoints" * (len(args.model) > 1)
-    print(printable(f"Traced {lines:,} lines{each} into {args.output}"))
+    each = f" for each of {len(args.model)} checkpoints" if len(args.model) > 1 else ""
+    print(printable(f"Traced {counted(lines, 'line')}{each} into {args.output}"))
 
 
 def score(args: Namespace) -> None:
@@ -50,7 +50,7 @@ def score(args: Namespace) -> None:
     config = parse_yaml(read_config(args.config), args.config) if args.config else None
     corpora = training_corpora(config, args.config) if args.config else [_files(args.src, args.tgt)]
     explained = [
-        _files(args.explain_src, own) for own in (args.explain_tgt, args.explain_ref) if own
+        _files(args.explain_src, path) for path in (args.explain_tgt, args.explain_ref) if path
     ]
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that the half table is removed.
 

@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pkgutil import resolve_name
 from typing import Any
 
@@ -65,12 +65,17 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("-version", "--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, home: str, text: str, runs: str | int = 0) -> Any:
-        own = commands.add_parser(name, help=text, description=text)
-        own.set_defaults(command=f"{home}:{name}")
+    def command(name: str, home: str, text: str, runs: str | int = 0) -> Callable[..., object]:
+        """Adds the command `name` of the module `home`, and returns a function that adds a flag."""
+        subparser = commands.add_parser(name, help=text, description=text)
+        subparser.set_defaults(command=f"{home}:{name}")
         if runs:
-            own.add_argument("runs", metavar="RUN", nargs=runs, help="a run folder")
-        return lambda flag, text, **kw: own.add_argument(f"-{flag}", f"--{flag}", help=text, **kw)
+            subparser.add_argument("runs", metavar="RUN", nargs=runs, help="a run folder")
+
+        def flag(name: str, text: str, **details: Any) -> None:
+            subparser.add_argument(f"-{name}", f"--{name}", help=text, **details)
+
+        return flag
 
     flag = command("show", "runs", "summarise a run, or compare several, in the terminal", "+")
     flag("parameters", "also list single parameters and groups", action="store_true")

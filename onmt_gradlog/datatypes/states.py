@@ -30,8 +30,11 @@ class StateKey(NamedTuple):
 
     @property
     def place(self) -> str:
-        layer = "" if self.layer is None else f".l{self.layer}{'_reverse' * self.reverse}"
-        return self.module + layer
+        """The name without its signal, such as `encoder.l1_reverse`."""
+        if self.layer is None:
+            return self.module
+        layer = f"{self.module}.l{self.layer}"
+        return f"{layer}_reverse" if self.reverse else layer
 
     @property
     def name(self) -> str:
@@ -54,7 +57,7 @@ ENCODER_FINAL = StateKey(ENCODER, "final", "one")
 
 
 class Origin(NamedTuple):
-    """Where a training sentence came from. Old releases of OpenNMT-py tell only a part."""
+    """Where a training sentence came from. A part that the trainer does not tell is None."""
 
     corpus: str | None
     line: int | None
@@ -95,4 +98,5 @@ class Sentence:
     def __repr__(self) -> str:
         where = self.origin or (self.line and f"line {self.line}")
         text = self.text if len(self.text) <= 80 else self.text[:79] + "…"
-        return f"<Sentence{f' ({where})' if where else ''} {text!r}, {len(self.states)} states>"
+        label = f"Sentence ({where})" if where else "Sentence"
+        return f"<{label} {text!r}, {len(self.states)} states>"

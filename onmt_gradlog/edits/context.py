@@ -11,6 +11,8 @@ Grads = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Context:
+    """The second argument of an edit's function."""
+
     step: int
     params: Mapping[str, Tensor]
     # For each name, up to `history` earlier unedited gradients on the CPU, oldest first.

@@ -14,8 +14,11 @@ from ..measure.values import widened
 
 
 class History(Mapping[str, Tensor]):
-    """Each ring has a spare slot. A step's gradient is staged there before the edits change
-    it, and becomes visible only if the step turns out finite."""
+    """An edit's `context.history`: the last few gradients of each parameter.
+
+    Each ring has a spare slot. A step's gradient is staged there before the edits change it, and
+    becomes visible only if the step turns out finite.
+    """
 
     def __init__(self, params: Mapping[str, Tensor], length: int) -> None:
         self._length = length
@@ -76,8 +79,8 @@ def available_memory() -> int:
         if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
             limits.append(address_space - mapped)
         for line in Path("/proc/self/cgroup").read_text().splitlines():
-            own = Path(line.split(":", 2)[2])
-            for group in (own, *own.parents):
+            our_group = Path(line.split(":", 2)[2])
+            for group in (our_group, *our_group.parents):
                 for file in (f"{group}/memory.max", f"memory/{group}/memory.limit_in_bytes"):
                     with suppress(OSError, ValueError):  # The file says "max" for no limit.
                         limits.append(int(Path(f"/sys/fs/cgroup/{file}").read_text()) - resident)

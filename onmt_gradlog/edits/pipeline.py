@@ -20,12 +20,16 @@ from .spec import Edit, matched
 
 @dataclass
 class Stage:
+    """One edit, with what it keeps from step to step."""
+
     edit: Edit
     history: History
     state: dict[str, Any] = field(default_factory=dict)
 
 
 class Pipeline:
+    """All the edits of a run, in their order."""
+
     def __init__(self, edits: Sequence[Edit], ranks: Ranks) -> None:
         self.ranks = ranks
         needed = sum(History.size(edit.params, edit.history) for edit in edits) * ranks.on_this_host

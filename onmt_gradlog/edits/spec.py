@@ -23,6 +23,8 @@ _KEYS = ("use", "match", "options", "history")
 
 @dataclass(frozen=True)
 class Edit:
+    """One checked entry of `gradlog_edits`, with the parameters that it matches."""
+
     use: str
     label: str
     function: Callable[..., Any]

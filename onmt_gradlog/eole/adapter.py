@@ -32,9 +32,11 @@ _TEXT_MODELS = ("EncoderDecoderModel", "DecoderModel")
 
 
 def groups(prefix: str = "") -> Prefixes:
-    """As OpenNMT-py's, where each side holds its own embeddings."""
-    own = GROUPS | {side: (f"{side}.", f"{name}.") for side, name in _EMBEDDINGS.items()}
-    return {group: tuple(prefix + start for start in starts) for group, starts in own.items()}
+    """The same groups as in OpenNMT-py, where the embeddings are inside their side."""
+    unprefixed = GROUPS | {side: (f"{side}.", f"{name}.") for side, name in _EMBEDDINGS.items()}
+    return {
+        group: tuple(prefix + start for start in starts) for group, starts in unprefixed.items()
+    }
 
 
 def source(command: str, config: Any) -> TrainerInfo:
@@ -54,6 +56,8 @@ def batch_from_call(model: Any, native: Any, args: tuple[Any, ...], kwargs: Any)
 
 
 class EoleAdapter:
+    """The `Adapter` for a model of Eole."""
+
     groups = groups()
     neighbours_matter = False
     reads_targets = True  # A language model reads them after the source, as a prompt's answer.
@@ -129,9 +133,8 @@ class EoleAdapter:
             results = self._translator.predict_batch(native, attn_debug=False)
             if hasattr(self.model.decoder, "_disable_cache"):
                 self.model.decoder._disable_cache()
-            return [
-                [self.vocabulary.tgt[i] for i in own[0].tolist()] for own in results["predictions"]
-            ]
+            ids = (candidates[0].tolist() for candidates in results["predictions"])
+            return [[self.vocabulary.tgt[i] for i in row] for row in ids]
 
         return in_default_batches(best, examples, self.vocabulary.end)
 
@@ -161,6 +164,8 @@ class EoleAdapter:
 
 
 class _Splitter:
+    """Tokenises lines with Eole's own transforms."""
+
     def __init__(self, config: Any, vocabs: Any, names: Sequence[str], joins: bool) -> None:
         self._joins = joins
         self.markers = tuple(marker for name in names for marker in PIECE_MARKERS.get(name, ()))

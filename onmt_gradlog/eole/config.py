@@ -27,6 +27,8 @@ from ..util.text import parse_yaml, read_config
 
 
 class Parsed(NamedTuple):
+    """Eole's config and our options, from one file and one command line."""
+
     config: Any  # Holds nothing of ours, since it is saved in every checkpoint.
     options: Options
     content: dict[str, Any]  # The file, without our keys.

@@ -103,7 +103,11 @@ def checked_inputs(config: Any) -> Iterator[None]:
         raise refusal(error) from None
     except Exception as error:
         if "codec can't decode" in str(error):
-            paths = [path for own in config.data.values() for path in (own.path_src, own.path_tgt)]
+            paths = [
+                path
+                for corpus in config.data.values()
+                for path in (corpus.path_src, corpus.path_tgt)
+            ]
             check_encoding([config.src_vocab, config.tgt_vocab, *paths])
         if isinstance(error, FileNotFoundError) or "Please check path" in str(error):
             cure = " Run eole build_vocab first." if "vocab" in str(error) else ""

@@ -28,7 +28,7 @@ from .loading import step_folder
 
 
 class GradlogTrainer(Trainer):
-    """It calls the inherited methods, and replaces none of their work."""
+    """Eole's trainer with a recorder. It calls the inherited methods, and replaces no work."""
 
     def train(self, train_iter: Any, train_steps: int, *args: Any, **kwargs: Any) -> Any:
         self._gradlog_session = Session(self._gradlog_host, self._gradlog_options, train_steps)

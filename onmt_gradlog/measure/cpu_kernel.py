@@ -24,9 +24,11 @@ _JOB = 1 << 19  # Values that one thread takes at a time.
 
 
 class _Plan(NamedTuple):
+    """How the values of some tensors are cut into jobs for the threads."""
+
     jobs: ndarray  # For each: its tensor, its part, its first value and its number of values.
     parts: int
-    threads_worth: int
+    threads_worth: int  # More threads than this would have too little to do.
 
 
 def summarize(
@@ -58,7 +60,7 @@ def _summarize(
     plan = _plan(tuple(map(Tensor.numel, sources)), tuple(parts))
     addresses = np.array(list(map(Tensor.data_ptr, [*sources, *(copies or sources)])))
     rows = np.empty((len(plan.jobs), len(NOTHING)))
-    counts = np.zeros((len(sources), CODES * bins), np.int64)
+    counts = np.zeros((len(sources), CODES if bins else 0), np.int64)
     work = plan.jobs, np.zeros(1, np.int64), addresses, mode, rows, counts
 
     threads = torch.get_num_threads()

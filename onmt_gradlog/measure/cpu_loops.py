@@ -75,7 +75,8 @@ def take_jobs(
     `addresses` holds those of the sources, and then those of the copies.
     """
     scratch = np.empty(_BLOCK, np.float32)
-    tallies = np.zeros((4, counts.shape[1] and counts.shape[1] + _STAGGER), np.uint32)
+    codes = counts.shape[1]  # 0 without histograms.
+    tallies = np.zeros((4, codes + _STAGGER if codes else 0), np.uint32)
     while True:
         job = _add_atomically(taken, 0, 1)
         if job >= len(jobs):
@@ -83,11 +84,11 @@ def take_jobs(
         tensor, _, start, size = jobs[job]
         source, copy = addresses[tensor] + 4 * start, addresses[len(counts) + tensor] + 4 * start
         _read(source, copy, size, mode, rows[job], tallies, scratch)
-        own = counts[tensor]
-        for code in range(len(own)):
+        of_tensor = counts[tensor]
+        for code in range(len(of_tensor)):
             found = tallies[0, code] + tallies[1, code] + tallies[2, code] + tallies[3, code]
             if found:
-                _add_atomically(own, code, found)
+                _add_atomically(of_tensor, code, found)
                 tallies[:, code] = 0
 
 
@@ -144,18 +145,19 @@ def _read(
     copy = numba.carray(_pointer(copy_at), size, np.float32)
     _clear(row)
     for start in range(0, size, _BLOCK):
-        block, own = source[start : start + _BLOCK], copy[start : start + _BLOCK]
+        block, of_copy = source[start : start + _BLOCK], copy[start : start + _BLOCK]
         if mode == NORM:  # As if the mean were 0, which gives the same norm.
             mean, squares, low, high, zeros = 0.0, _sum_of_squares(block), 0.0, 0.0, 0
         elif mode == READ:
             mean, squares, low, high, zeros = _moments(block, None, None)
         elif mode == COPY:
-            mean, squares, low, high, zeros = _moments(block, None, own)
+            mean, squares, low, high, zeros = _moments(block, None, of_copy)
         else:
-            mean, squares, low, high, zeros = _moments(block, own, scratch)
+            mean, squares, low, high, zeros = _moments(block, of_copy, scratch)
             block = scratch[: len(block)]
-            for i in range(len(block) if mode == SUBTRACT_AND_KEEP else 0):
-                own[i] = block[i]
+            if mode == SUBTRACT_AND_KEEP:
+                for i in range(len(block)):
+                    of_copy[i] = block[i]
         if not math.isfinite(squares):
             block = _finite(block, scratch)
             if not len(block):

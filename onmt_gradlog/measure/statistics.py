@@ -51,9 +51,11 @@ def summarize(
     if fused and (kernel := _kernel_for(tensors)):
         return kernel.summarize(tensors, bins, parts=parts)
     if any(parts):
-        cut = (dense([t])[0].chunk(count) for t, count in zip(tensors, parts, strict=True) if count)
-        part_norms = norms([part for own in cut for part in own]).values
-        return summarize(tensors, bins, fused)._replace(part_norms=part_norms)
+        chunks: list[Tensor] = []
+        for tensor, count in zip(tensors, parts, strict=True):
+            if count:
+                chunks += dense([tensor])[0].chunk(count)
+        return summarize(tensors, bins, fused)._replace(part_norms=norms(chunks).values)
     if not tensors:
         return Summaries.empty(0, bins)
     vectors, omitted = zip(*map(stored_values, tensors), strict=True)

@@ -47,6 +47,8 @@ def exiting_as_ranks_do(launcher: Any, ranks: int) -> Iterator[None]:
     children: list[Any] = []
 
     class Handler(launcher.ErrorHandler):
+        """Also notes each process, so that we can ask for its exit code."""
+
         def add_child(self, pid: int) -> None:
             super().add_child(pid)
             children.extend(p for p in multiprocessing.active_children() if p.pid == pid)

@@ -113,9 +113,9 @@ def _add_layers(layout: Layout, side: str, sites: Iterable[Site]) -> None:
 def _add_transformer(layout: Layout, side: str, blocks: nn.ModuleList) -> Site | None:
     """Returns the site of the last cross-attention, if there is one."""
     _add_layers(layout, side, map(Site, blocks))
-    own: Axis = "src" if side == ENCODER else "read"
+    own_tokens: Axis = "src" if side == ENCODER else "read"
     kinds: list[tuple[str, str, Axis]] = [
-        ("self_attn", "self_attention", own),
+        ("self_attn", "self_attention", own_tokens),
         ("context_attn", "cross_attention", "src"),
     ]
     sites = {}

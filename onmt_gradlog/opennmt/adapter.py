@@ -32,6 +32,8 @@ from .installed import GENERATION
 
 
 class OpenNMTAdapter:
+    """The `Adapter` for a model of OpenNMT-py."""
+
     groups = GROUPS
     source_padding_matters = False  # Where it does, the neighbours matter too.
 
@@ -132,11 +134,12 @@ class OpenNMTAdapter:
 
     def _native(self, examples: Sequence[Example]) -> Any:
         features = len(self._vocabs.get("src_feats", ()))
-        fields = [
-            {"src": e.src, "tgt": e.tgt}
-            | (e.extra or ({"src_feats": [e.src] * features} if features else {}))
-            for e in examples
-        ]
+        fields = []
+        for example in examples:
+            extra = example.extra
+            if features and not extra:  # An example of our own has none, and any will do for it.
+                extra = {"src_feats": [example.src for _ in range(features)]}
+            fields.append({"src": example.src, "tgt": example.tgt, **extra})
         device = next(self.model.parameters()).device
         return GENERATION.make_batch(fields, self._vocabs, self._copies, device)
 
@@ -208,6 +211,8 @@ class _CopyPrediction:
 
 
 class _Splitter:
+    """Tokenises lines with OpenNMT's own transforms."""
+
     def __init__(self, opt: Namespace, vocabs: Any, names: Sequence[str]) -> None:
         self._opt = opt
         self.markers = tuple(marker for name in names for marker in PIECE_MARKERS.get(name, ()))

@@ -23,6 +23,8 @@ from .keys import KeyCheck
 
 @dataclass(frozen=True)
 class Config:
+    """OpenNMT's options and ours, from one file and one command line."""
+
     opt: Namespace  # Holds nothing of ours, since it is pickled into every checkpoint.
     options: Options
     warnings: list[str]

@@ -34,7 +34,9 @@ def known_crashes(opt: Namespace) -> Iterator[str]:
     if opt.generator_function == "sparsemax" and release.SPARSEMAX_LOSS_CRASHES:
         yield "generator_function: sparsemax fails in the loss; use softmax"
     if opt.decoder_type == "rnn" and not opt.input_feed:
-        needing = ["copy_attn", "coverage_attn"] + ["context_gate"] * release.GATE_NEEDS_INPUT_FEED
+        needing = ["copy_attn", "coverage_attn"]
+        if release.GATE_NEEDS_INPUT_FEED:
+            needing.append("context_gate")
         yield from (f"{key} needs input_feed: 1" for key in needing if getattr(opt, key))
     if opt.train_from and release.SOME_CHECKPOINTS_DO_NOT_LOAD:
         if opt.copy_attn or opt.encoder_type == "cnn":

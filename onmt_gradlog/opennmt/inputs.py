@@ -41,9 +41,8 @@ def checked_inputs(opt: Namespace) -> Iterator[None]:
                     f"OpenNMT refuses this config: heads ({opt.heads}) must divide the model's size"
                 ) from error
             is_check = Path(origin.filename).match("onmt/utils/parse.py")
-            if isinstance(error, GradlogError) or not (
-                is_check or origin.name == "_validate_options"
-            ):
+            is_check |= origin.name == "_validate_options"
+            if isinstance(error, GradlogError) or not is_check:
                 raise
             message = " ".join(str(error).split()) or str(origin.line)
             cure = " Run onmt_build_vocab first." if "vocab file" in message else ""

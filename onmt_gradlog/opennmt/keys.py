@@ -26,7 +26,7 @@ _PER_CORPUS_GROUPS = tuple(
 
 
 class KeyCheck:
-    """Collects `problems`, which stop the launch, and `warnings`, which do not."""
+    """Checks each key. Its `problems` stop the launch, and its `warnings` do not."""
 
     def __init__(self, training: ArgumentParser, vocabulary: ArgumentParser) -> None:
         """Takes the parsers of `onmt_train` and `onmt_build_vocab`, which share a config."""
@@ -49,7 +49,7 @@ class KeyCheck:
         self.warnings: list[str] = []
 
     def is_read(self, key: str) -> bool:
-        """Judges a top-level key or a flag. Whether the parser should see it."""
+        """Checks a top-level key or a flag, and returns whether the parser should see it."""
         if key in self._actions or key in TABLE:
             return True
         if key in self._for_vocabulary:
@@ -75,12 +75,8 @@ class KeyCheck:
         for word, following in zip(argv, [*argv[1:], ""], strict=False):
             if match := re.match(r"--?([A-Za-z][\w-]*)(=|$)", word):
                 self.is_read(match[1])
-                action = self._actions.get(match[1])
-                if (
-                    action
-                    and action.nargs == 0
-                    and following.lower() in ("false", "no", "off", "0")
-                ):
+                is_switch = match[1] in self._actions and self._actions[match[1]].nargs == 0
+                if is_switch and following.lower() in ("false", "no", "off", "0"):
                     self.warnings.append(f"{word} takes no value, so OpenNMT turns it on")
 
     def check_nested(self, config: Mapping[Any, Any]) -> None:

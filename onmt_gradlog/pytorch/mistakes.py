@@ -122,7 +122,7 @@ class IdleOptimizer:
 
 
 class OwnClipping:
-    """A loop that clips before the step leaves different gradients with one and the same norm."""
+    """Warns of a loop that clips before the step: its different gradients all have one norm."""
 
     def __init__(self) -> None:
         self._ceiling = 0.0

@@ -31,6 +31,8 @@ class Chart:
 
 @dataclass
 class Section:
+    """One part of the page: its heading, how to read it, and its charts and tables."""
+
     id: str
     title: str
     reading: str

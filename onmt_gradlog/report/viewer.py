@@ -20,12 +20,16 @@ MAX_LINES = 200
 
 
 class Place(NamedTuple):
+    """Where one sentence is in a run."""
+
     step: int
     source: str
     index: int  # type: ignore[assignment]
 
 
 class Viewer:
+    """Chooses the sentences that fit on the page, and packs them for its script."""
+
     def __init__(
         self, member: Member, steps: Sequence[int] | None, lines: Sequence[range] | None
     ) -> None:

@@ -16,7 +16,7 @@ LOCK = ".lock"
 
 
 class Claim:
-    """Holds the folder until `release`, or until the process ends in any way."""
+    """Locks the folder until `release`, or until the process ends in any way."""
 
     def __init__(self, path: str, key: str, continues: Callable[[Path], bool]) -> None:
         """`key` is the option that named the folder, for messages."""

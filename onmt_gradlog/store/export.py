@@ -43,17 +43,19 @@ def write_neurox(
             f"the {keys[0].module}'s layers were recorded in different directions; use npz"
         )
     indices: dict[str, str] = {}
-    occurrences: Counter[str] = Counter()
+    repeats: Counter[str] = Counter()
     with _hdf5(file) as archive:
         for index, sentence in enumerate(sentences):
             archive[str(index)] = np.stack(
-                [np.hstack([sentence.states[key.name].numpy() for key in own]) for own in layers]
+                [
+                    np.hstack([sentence.states[key.name].numpy() for key in layer])
+                    for layer in layers
+                ]
             )
             label = text = " ".join(sentence.tokens(keys[0].rows))
-            occurrences[text] += 1
-            while label in indices:
-                label = f"{text} (Occurrence {occurrences[text]})"
-                occurrences[text] += label in indices
+            while label in indices:  # NeuroX numbers a sentence's repeats from 2.
+                repeats[text] += 1
+                label = f"{text} (Occurrence {repeats[text] + 1})"
             indices[label] = str(index)
         archive["sentence_to_index"] = np.array([json.dumps(indices)], object)
 
@@ -80,8 +82,12 @@ def write_lstmvis(sentences: Sequence[Sentence], folder: Path, side: str | None,
     with whole_or_absent(folder / "words.dict") as file:
         file.write("".join(f"{word} {number}\n" for word, number in ids.items()).encode())
     types = [
-        {"type": key.signal + "_reverse" * key.reverse, "layer": key.layer or 0, "path": key.name}
-        | {"transform": "none"}
+        {
+            "type": f"{key.signal}_reverse" if key.reverse else key.signal,
+            "layer": key.layer or 0,
+            "path": key.name,
+            "transform": "none",
+        }
         for key in keys
     ]
     project = {

@@ -38,6 +38,8 @@ def describe(
 
 @dataclass(frozen=True)
 class Launch:
+    """One start of a training process, and the steps of it that count."""
+
     path: Path
     number: int
     first_step: int
@@ -52,11 +54,7 @@ class Launch:
         try:
             about = json.loads(content) if content else {}
             if about:
-                about["parameters"] = [
-                    {**p, "name": p["name"] + "", "shape": list(map(int, p["shape"]))}
-                    | {"trainable": p["trainable"], "aliases": list(map(str, p["aliases"]))}
-                    for p in about["parameters"]
-                ]
+                about["parameters"] = list(map(_checked_parameter, about["parameters"]))
                 about |= {
                     key: dict(about.get(key, {})) for key in ("options", "config", "versions")
                 }
@@ -64,6 +62,14 @@ class Launch:
         except (ValueError, LookupError, TypeError):
             folder.warn_damaged(f"{self.path / ABOUT} is damaged")
             return {}
+
+
+def _checked_parameter(entry: dict[str, Any]) -> dict[str, Any]:
+    """Raises if a field is missing or has the wrong type."""
+    if not isinstance(entry["name"], str) or "trainable" not in entry:
+        raise TypeError("a parameter lacks its name or its state")
+    shape, aliases = list(map(int, entry["shape"])), list(map(str, entry["aliases"]))
+    return entry | {"shape": shape, "aliases": aliases}
 
 
 def name_of(number: int, first_step: int) -> str:

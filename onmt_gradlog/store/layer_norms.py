@@ -1,6 +1,7 @@
 """The `layer` level for launches of format 1, which recorded parameters and groups only."""
 
 from collections import defaultdict
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -32,12 +33,18 @@ def _norms(table: pd.DataFrame, about: dict[str, Any]) -> pd.DataFrame:
         if not included or any(matches(n, options.get("gradlog_exclude", ())) for n in names):
             incomplete.add(layer)
 
-    owners = {("parameter", n): k for k, own in layers.items() if k not in incomplete for n in own}
+    # The layer that each row of the table counts toward, by the row's level and name.
+    owners = {
+        ("parameter", name): layer
+        for layer, names in layers.items()
+        if layer not in incomplete
+        for name in names
+    }
     for group in table.loc[table["level"] == "group", "name"].unique():
-        members = {n for own in layers.values() for n in own if n.startswith(f"{group}.")}
+        members = {name for name in chain(*layers.values()) if name.startswith(f"{group}.")}
         if same := [layer for layer in incomplete if layers[layer] == members]:
             owners["group", group] = same[0]
-    owned = [owners.get(row) for row in zip(table["level"], table["name"], strict=True)]
-    rows = table.assign(name=pd.Series(owned, table.index, object), norm=table["norm"] ** 2)
+    of_rows = [owners.get(row) for row in zip(table["level"], table["name"], strict=True)]
+    rows = table.assign(name=pd.Series(of_rows, table.index, object), norm=table["norm"] ** 2)
     sums = rows.groupby(["step", "name"], sort=False)[["norm", "nonfinite"]].sum(min_count=1)
     return sums.assign(norm=np.sqrt(sums["norm"]))

@@ -50,7 +50,7 @@ def open_run(path: str | os.PathLike[str]) -> Run:
 
 
 class Run:
-    """Each call reads the folder anew, so one `Run` can follow a run in progress."""
+    """A run folder. Each call reads it anew, so one `Run` can follow a run in progress."""
 
     def __init__(self, path: Path) -> None:
         folder.check_readable(path)

@@ -9,7 +9,7 @@ from . import folder, launches, tables
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """The one that a launch resumes from."""
+    """The checkpoint that a launch resumes from."""
 
     step: int
     shapes: Mapping[str, Sequence[int]]

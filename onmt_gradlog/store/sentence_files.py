@@ -46,6 +46,8 @@ class Part(NamedTuple):
 
 
 class Sentences(Sequence[Sentence]):
+    """The sentences of one step. Each is read from its file when it is asked for."""
+
     def __init__(self, parts: Sequence[Part]) -> None:
         self._parts = sorted(parts)
 

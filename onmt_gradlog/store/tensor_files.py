@@ -45,7 +45,7 @@ def dense_size(tensors: Iterable[Tensor]) -> int:
 
 
 class Vectors(NamedTuple):
-    """Many, end to end. Under the key K, each is saved as "<its name>/K"."""
+    """Many vectors, stored end to end. Under the key K, each is saved as "<its name>/K"."""
 
     names: Sequence[str]
     sizes: ndarray
@@ -65,9 +65,9 @@ class Content:
         header: dict[str, Any] = {"__metadata__": {"about": json.dumps(about)}}
         offset = 0
         for name, tensor, code, width in described:
-            for own, shape in _named_shapes(name, tensor):
+            for entry, shape in _named_shapes(name, tensor):
                 start, offset = offset, offset + math.prod(shape) * width
-                header[own] = {"dtype": code, "shape": shape, "data_offsets": (start, offset)}
+                header[entry] = {"dtype": code, "shape": shape, "data_offsets": (start, offset)}
         encoded = json.dumps(header, separators=(",", ":"), check_circular=False).encode()
         encoded += b" " * (-len(encoded) % 8)
         self._header = struct.pack("<Q", len(encoded)) + encoded
@@ -84,7 +84,7 @@ class Content:
 def _named_shapes(name: str, tensor: Tensor | Vectors) -> list[tuple[str, tuple[int, ...]]]:
     if isinstance(tensor, Vectors):
         sizes = zip(tensor.names, tensor.sizes.tolist(), strict=True)
-        return [(f"{own}/{name}", (size,)) for own, size in sizes]
+        return [(f"{entry}/{name}", (size,)) for entry, size in sizes]
     return [(name, tensor.shape)]
 
 

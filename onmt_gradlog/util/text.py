@@ -121,7 +121,7 @@ def parse_yaml(text: str, source: str) -> Any:
 
 
 def for_json(value: Any) -> Any:
-    """With text in place of whatever JSON cannot hold, such as a date or a function."""
+    """The value with text in place of whatever JSON cannot hold, such as a date or a function."""
     if isinstance(value, Mapping):
         return {str(key): for_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -132,14 +132,13 @@ def for_json(value: Any) -> Any:
 
 
 def flattened(mapping: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """With dotted keys in place of nesting."""
+    """The mapping with dotted keys, such as `encoder.layers`, in place of nesting."""
     flat: dict[str, Any] = {}
     for key, value in mapping.items():
-        flat |= (
-            flattened(value, f"{prefix}{key}.")
-            if isinstance(value, Mapping)
-            else {f"{prefix}{key}": value}
-        )
+        if isinstance(value, Mapping):
+            flat |= flattened(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
     return flat
 
 
