@@ -11,6 +11,7 @@ from torch import Tensor
 from onmt_gradlog.analysis.adapter_protocol import Adapter, Batch, Example
 from onmt_gradlog.analysis.examples import Corpus, Text, Tokenizer, windows
 from onmt_gradlog.analysis.score_job import stream
+from onmt_gradlog.analysis.scoring import Wanted
 from onmt_gradlog.api import load, prepare_scoring
 from onmt_gradlog.nmt.tracing import Request, trace_in_memory
 from onmt_gradlog.util.ranks import Ranks
@@ -29,7 +30,8 @@ def measure(workload: Workload, model: str) -> None:
     examples = sorted(Tokenizer(loaded.adapter, corpus).examples(), key=lambda e: -len(e.src))
 
     def scored(*explained: Corpus) -> None:
-        scorer, tokenizers = prepare_scoring(loaded, [corpus], explained, False, False, "")
+        wanted = Wanted(explained=explained)
+        scorer, tokenizers = prepare_scoring(loaded, [corpus], wanted, False, "")
         list(stream(scorer, tokenizers, Ranks(), show_progress=False))
 
     plain = partial(_plain_passes, loaded.adapter, examples)

@@ -11,7 +11,7 @@ import torch
 from .analysis.adapter_protocol import Loaded
 from .analysis.examples import Corpus, Text, Tokenizer
 from .analysis.score_job import stream
-from .analysis.scoring import Score, Scorer
+from .analysis.scoring import Score, Scorer, Wanted
 from .errors import UsageError
 from .nmt.tracing import Request, Trace, trace_in_memory
 from .util.ranks import Ranks
@@ -67,6 +67,7 @@ def score(
     device: str | torch.device = "cpu",
     *,
     tokenized: bool = False,
+    source_gain: bool = False,
 ) -> pd.DataFrame:
     """Score each sentence pair under a checkpoint, in eval mode.
 
@@ -79,6 +80,8 @@ def score(
             gives the right answers, which makes it much sharper.
         device: Where the model runs.
         tokenized: The lines are already in pieces, so no transform runs.
+        source_gain: Add how much higher each line's loss is with the source of another line.
+            It is near 0 for a misaligned pair.
 
     Returns:
         A row per line: `corpus`, `line`, `tokens`, `loss`, and what else was asked for.
@@ -97,25 +100,28 @@ def score(
             Text.of_argument(f"explain[{index}]", lines) for index, lines in enumerate(explain)
         )
         explained = [Corpus(source, target) for target in targets]
+    wanted = Wanted(grad_norm, source_gain, explained)
     scorer, tokenizers = prepare_scoring(
-        load(checkpoint, device), [corpus], explained, grad_norm, tokenized, "tokenized=True"
+        load(checkpoint, device), [corpus], wanted, tokenized, "tokenized=True"
     )
     rows = [astuple(row) for row, _ in stream(scorer, tokenizers, Ranks(), show_progress=False)]
     frame = pd.DataFrame(rows, columns=[field.name for field in fields(Score)])[scorer.columns]
     if scorer.noise:
-        frame.attrs.update(scorer.noise.results(Ranks(), [corpus.name]))
+        frame.attrs.update(scorer.noise.results(Ranks(), [corpus.name])._asdict())
     return frame
 
 
 def prepare_scoring(
     loaded: Loaded,
     corpora: Sequence[Corpus],
-    explained: Sequence[Corpus],
-    grad_norm: bool,
+    wanted: Wanted,
     tokenized: bool,
     flag: str,
 ) -> tuple[Scorer, list[Tokenizer]]:
-    adapter = loaded.adapter
+    """`flag` is how the user says `tokenized`, for messages."""
+    adapter, explained = loaded.adapter, wanted.explained
+    if wanted.source_gain and adapter.is_language_model:
+        raise UsageError("a language model has no source, and so no source gain")
     for corpus in corpora:
         if corpus.tgt is None and not adapter.is_language_model:
             raise UsageError(f"{corpus.src.name} needs its translations, to have a loss")
@@ -123,7 +129,7 @@ def prepare_scoring(
         explained = [Corpus(corpus.tgt or corpus.src, None) for corpus in explained]
     outputs = [Tokenizer(adapter, corpus, tokenized, flag) for corpus in explained]
     inputs = [Tokenizer(adapter, corpus, tokenized, flag) for corpus in corpora]
-    return Scorer(adapter, grad_norm, outputs), inputs
+    return Scorer(adapter, wanted, outputs), inputs
 
 
 def load(checkpoint: str | os.PathLike[str], device: str | torch.device) -> Loaded:

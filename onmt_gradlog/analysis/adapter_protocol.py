@@ -1,6 +1,6 @@
 """What a framework must give so that its models can be traced, scored and replayed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -133,6 +133,9 @@ class Splitter(Protocol):
         A language model may get no target. Its example has the same tokens on both sides.
         """
 
+    def join(self, tokens: Sequence[str]) -> str:
+        """Target tokens as text."""
+
 
 class Adapter(Protocol):
     """A translation or language model of one framework, with its vocabulary and its loss."""
@@ -145,13 +148,14 @@ class Adapter(Protocol):
     # Whether the other sentences of a batch can change a sentence's result.
     neighbours_matter: bool
     source_padding_matters: bool  # The same, but not among sources of one length.
+    copies_words: bool  # It can copy a source word that its vocabulary lacks.
     reads_targets: bool  # A language model may have no use for them.
 
     def plain_kernels(self) -> AbstractContextManager[None]:
         """Inside, the model uses no compiled kernel that autograd cannot see through."""
 
-    def splitter(self, transforms: Sequence[str] | None) -> Splitter:
-        """With None, the transforms of the first training corpus."""
+    def splitter(self, corpus: Mapping[str, Any] | None) -> Splitter:
+        """For a corpus's entry in a config. None tokenises like the first training corpus."""
 
     def batch(self, examples: Sequence[Example]) -> Batch:
         """The longest source comes first."""

@@ -1,7 +1,7 @@
 """From lines of text to tokenised examples, as the model's training data was tokenised."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
 from pathlib import Path
@@ -17,7 +17,7 @@ MAX_TOKEN_LENGTH = 1000
 
 # Of the transforms that can split words, the marks that each leaves on the pieces.
 PIECE_MARKERS = {"sentencepiece": ("▁",), "bpe": ("@@",), "onmt_tokenize": ("￭", "▁")}
-# These change the text too, but differently for each corpus, so only the user can know how.
+# These change the text too, but differently for each corpus, so they need a corpus's settings.
 _PER_CORPUS = ("prefix", "suffix", "normalize")
 
 T = TypeVar("T")
@@ -75,7 +75,14 @@ class Corpus(NamedTuple):
     src: Text
     tgt: Text | None
     name: str = ""
-    transforms: Sequence[str] | None = None  # None for those of the checkpoint's first corpus.
+    # Its entry under `data` in a config, with `transforms` filled in. Without one, the text is
+    # tokenised like the checkpoint's first corpus.
+    settings: Mapping[str, Any] | None = None
+
+    @property
+    def files(self) -> str:
+        """Such as "train.en and train.de"."""
+        return " and ".join(text.name for text in (self.src, self.tgt) if text)
 
     def pairs(self) -> Iterator[Pair]:
         if self.tgt is None:
@@ -108,7 +115,7 @@ class Tokenizer:
         self._no_target = None if adapter.is_language_model else "."
         self._flag = flag
         try:
-            self._splitter = adapter.splitter([] if tokenized else corpus.transforms)
+            self._splitter = adapter.splitter({"transforms": []} if tokenized else corpus.settings)
         except UsageError:
             raise
         except Exception as error:  # Each transform has a library, and errors, of its own.
@@ -119,7 +126,7 @@ class Tokenizer:
                 f"named them, seen from this folder{cure}"
             ) from error
         # A training corpus is split as training split it, whatever it holds.
-        markers = self._splitter.markers if corpus.transforms is None else ()
+        markers = self._splitter.markers if corpus.settings is None else ()
         words = (*adapter.vocabulary.src, *adapter.vocabulary.tgt) if markers else ()
         self._pieces = {
             word for word in words if word.startswith(markers) or word.endswith(markers)
@@ -154,6 +161,10 @@ class Tokenizer:
                 )
         return example if example.src and example.tgt else Example(pair.line, [], [])
 
+    def join(self, tokens: Sequence[str]) -> str:
+        """A translation as text, with its pieces joined into words."""
+        return self._splitter.join(tokens)
+
     def _checked(self, text: Text, number: int, line: str) -> str:
         where = f"{text.name}, line {number}"
         if len(line) > MAX_LINE:
@@ -171,14 +182,19 @@ class Tokenizer:
 
 
 def steady_transforms(
-    used: Sequence[str], available: Collection[str], also: Sequence[str] = ()
+    used: Sequence[str], available: Collection[str], also: Sequence[str], knows_corpus: bool
 ) -> list[str]:
-    """Of a corpus's transforms, those that tokenise it. The rest filter it or add noise."""
+    """Those transforms that give the same result every time. The rest filter or add noise."""
     for name in used:
         if name not in available:
             raise UsageError(unknown_transform(name, available))
-    if skipped := [name for name in used if name in _PER_CORPUS]:
-        logger.warning("gradlog applies no %s transform: do that beforehand", "/".join(skipped))
+    if knows_corpus:
+        also = [*also, *_PER_CORPUS]
+    elif skipped := [name for name in used if name in _PER_CORPUS]:
+        logger.warning(
+            "gradlog applies %s only with score -config; do that to the text beforehand",
+            " and ".join(skipped),
+        )
     return [name for name in used if name in PIECE_MARKERS or name in also]
 
 

@@ -1,9 +1,10 @@
 """Runs a training step's passes again, with their dropout, to find the rows that did it."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,11 +16,23 @@ from .blame import Blame
 from .inner_products import inner_products, twice_differentiable
 from .isolation import states_only, undisturbed
 from .lookups import noting_lookups, row_inputs
-from .micro_batch import ALL_ROWS, CannotRunAgain, MicroBatch
+from .micro_batch import ALL_ROWS, CannotRunAgain, MicroBatch, RowInput
 
 T = TypeVar("T")
 
 _SUM_TOLERANCE = 0.02
+
+
+class _RowHealth(NamedTuple):
+    """What is finite in one row of a replay."""
+
+    has_finite_input: bool
+    has_finite_loss: bool
+    has_finite_gradient: bool
+
+    @property
+    def is_finite(self) -> bool:
+        return all(self)
 
 
 class Replay:
@@ -52,8 +65,13 @@ class Replay:
         """The first module to go bad, and the rows whose own loss or gradient does."""
         with self._failure_as_caveat():
             for micro_batch, rows in self._with_rows():
-                are_bad = self._in_slices(partial(self._blame, micro_batch, loss_scale), len(rows))
-                self._evidence.suspects += [r for r, bad in zip(rows, are_bad, strict=True) if bad]
+                found = self._in_slices(partial(self._blame, micro_batch, loss_scale), len(rows))
+                for row, health in zip(rows, found, strict=True):
+                    if not health.is_finite:
+                        suspect = row._replace(has_bad_input=not health.has_finite_input)
+                        if not health.has_finite_loss:
+                            suspect = suspect._replace(summed_loss=math.inf)
+                        self._evidence.suspects.append(suspect)
         return self._evidence
 
     def _with_rows(self) -> list[tuple[MicroBatch, list[Suspect]]]:
@@ -64,8 +82,8 @@ class Replay:
         self._evidence.batch = [row for _, rows in named for row in rows]
         return named
 
-    def _blame(self, micro_batch: MicroBatch, loss_scale: float, rows: slice) -> list[bool]:
-        """Notes the first module to go bad, and returns for each row whether it does."""
+    def _blame(self, micro_batch: MicroBatch, loss_scale: float, rows: slice) -> list["_RowHealth"]:
+        """Notes the first module to go bad, and returns what is finite in each row."""
         model, blame = self._model, Blame(self._model)
         with undisturbed(model), states_only(model):
             with noting_lookups(model) as lookups, blame.attached():
@@ -81,13 +99,9 @@ class Replay:
             self._evidence.place, self._evidence.culprit = blame.place, blame.culprit
 
         # Rows do not mix, so a bad gradient anywhere in one arrives at that row's own inputs.
-        is_bad = ~losses.isfinite()
-        for tensor, axis in inputs:
-            for values in (tensor, tensor.grad):
-                if values is not None:
-                    by_row = values.movedim(axis, 0).reshape(len(losses), -1)
-                    is_bad |= ~by_row.isfinite().all(dim=1)
-        return is_bad.tolist()
+        gradients = [RowInput(t.grad, axis) for t, axis in inputs if t.grad is not None]
+        columns = _finite_rows(inputs, losses), losses.isfinite(), _finite_rows(gradients, losses)
+        return [_RowHealth(*row) for row in torch.stack(columns, dim=1).tolist()]
 
     def _in_slices(self, work: Callable[[slice], list[T]], rows: int) -> list[T]:
         """A replay needs more memory than training. If that runs out, it takes fewer rows."""
@@ -126,6 +140,13 @@ def check_shares(evidence: Evidence, must_add_up: bool) -> None:
         )
         if must_add_up:
             evidence.suspects = []
+
+
+def _finite_rows(tensors: Sequence[RowInput], losses: Tensor) -> Tensor:
+    is_finite = torch.ones_like(losses, dtype=torch.bool)
+    for tensor, axis in tensors:
+        is_finite &= tensor.movedim(axis, 0).reshape(len(losses), -1).isfinite().all(dim=1)
+    return is_finite
 
 
 def _is_lack_of_memory(error: Exception) -> bool:

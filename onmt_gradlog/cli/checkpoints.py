@@ -1,7 +1,5 @@
 """The commands that run a checkpoint."""
 
-import csv
-import io
 import os
 import signal
 import sys
@@ -11,6 +9,8 @@ from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
 from glob import escape, glob
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from torch import distributed
@@ -18,71 +18,103 @@ from torch import distributed
 from ..analysis.adapter_protocol import Loaded
 from ..analysis.examples import Corpus, Text
 from ..analysis.score_job import stream
-from ..analysis.scoring import Score
+from ..analysis.scoring import Score, Wanted
 from ..api import load, prepare_scoring
 from ..errors import UsageError
 from ..nmt.corpora import training_corpora
 from ..nmt.trace_folder import trace_to_folder
 from ..nmt.tracing import Request
-from ..util.messages import counted, printable
+from ..store.folder import TRANSLATIONS
+from ..util.messages import counted, printable, shortened
 from ..util.overwriting import files_named_in, refuse_to_overwrite
 from ..util.ranks import Ranks
-from ..util.text import parse_yaml, read_config, spreadsheet_safe
-from .output import output_file
-from .score_summary import Digest
+from ..util.text import parse_yaml, read_config, read_lines
+from .cleaning import Cleaning
+from .output import output_file, table_row, text_cell
+from .score_summary import ScoreSummary
+
+_SHOWN_TRANSLATIONS = 5
 
 
 def trace(args: Namespace) -> None:
     flags = args.states, args.flow, args.decode, args.attribute, args.heads, args.tokenized
     request = Request(_files(args.src, args.tgt), *flags, from_command=True)
+    translations = Path(args.output) / TRANSLATIONS
+    refuse_to_overwrite("-output", translations, filter(None, [args.src, args.tgt]))
     lines = trace_to_folder(args.model, partial(load, device=args.device), request, args.output)
     each = f" for each of {len(args.model)} checkpoints" if len(args.model) > 1 else ""
     print(printable(f"Traced {counted(lines, 'line')}{each} into {args.output}"))
+    if args.decode:
+        whose = "The last checkpoint's" if len(args.model) > 1 else "The"
+        print(printable(f"{whose} translations are in {translations}. The first are:"))
+        pairs = zip(read_lines(args.src), read_lines(translations), strict=False)
+        for source, translation in islice(pairs, _SHOWN_TRANSLATIONS):
+            print(printable(f"  {shortened(source.strip(), 200)} => {shortened(translation, 200)}"))
 
 
 def score(args: Namespace) -> None:
-    if bool(args.config) == bool(args.src) or (args.config and args.tgt):
-        raise UsageError("give -src and -tgt, or -config")
-    if bool(args.explain_src) != bool(args.explain_tgt) or (
-        args.explain_ref and not args.explain_src
-    ):
-        raise UsageError("influence needs both -explain_src and -explain_tgt")
+    _check_score_flags(args)
     config = parse_yaml(read_config(args.config), args.config) if args.config else None
     corpora = training_corpora(config, args.config) if args.config else [_files(args.src, args.tgt)]
-    explained = [
-        _files(args.explain_src, path) for path in (args.explain_tgt, args.explain_ref) if path
-    ]
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that the half table is removed.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that half a file is removed.
 
     with _job() as ranks, ExitStack() as files:
-        device = args.device
-        if device == "cuda" and ranks.size > 1:
-            device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+        is_writer, table, cleaning = ranks.rank == 0, None, None
         with ranks.failing_together():
-            loaded = load(args.model, device)
-            refuse_to_overwrite("-output", args.output, _inputs(args, config, loaded))
+            loaded = load(args.model, _device_of_rank(args.device, ranks))
+            inputs, wanted = _inputs(args, config, loaded), _wanted(args, loaded)
             scorer, tokenizers = prepare_scoring(
-                loaded,
-                corpora,
-                explained,
-                args.grad_norm,
-                args.tokenized,
-                "-tokenized",
+                loaded, corpora, wanted, args.tokenized, "-tokenized"
             )
-            table = files.enter_context(output_file(args.output)) if ranks.rank == 0 else None
-        digest = Digest(with_influence=bool(explained))
-        if table:
-            table.write(_table_row(scorer.columns))
-        for row, pair in stream(scorer, tokenizers, ranks, show_progress=table is not None):
+            if is_writer and args.cleaned:
+                cleaning = Cleaning(args.cleaned, args.drop, corpora, inputs)
+                files.callback(cleaning.ranking.close)
+                if args.output and Path(args.output).resolve() in map(Path.resolve, cleaning.paths):
+                    raise UsageError(f"-output: -cleaned also writes {args.output}; name another")
+            if is_writer and args.output:
+                refuse_to_overwrite("-output", args.output, inputs)
+                table = files.enter_context(output_file(args.output))
+                table.write(table_row(scorer.columns))
+        summary = ScoreSummary(corpora, wanted)
+        for row, pair in stream(scorer, tokenizers, ranks, show_progress=is_writer):
+            summary.add(row, pair)
             if table:
-                table.write(_table_row(_cells(row, scorer.columns)))
-                digest.add(row, pair)
+                table.write(table_row(_cells(row, scorer.columns)))
+            if cleaning:
+                cleaning.ranking.add(row)
         names = [corpus.name for corpus in corpora]
-        noise = scorer.noise.results(ranks, names) if scorer.noise else {}
-        if table and not digest.lines:
+        noise = scorer.noise.results(ranks, names) if scorer.noise else None
+        if is_writer and not summary.totals:
             raise UsageError(f"{corpora[0].src.name} has no pair that can be scored")
-    if table:
-        print(digest.text(noise))
+        outcome = f"\n\n{cleaning.write()}" if cleaning else ""
+    if is_writer:
+        print(summary.text(noise) + outcome)
+
+
+def _check_score_flags(args: Namespace) -> None:
+    if bool(args.config) == bool(args.src) or (args.config and args.tgt):
+        raise UsageError("give -src and -tgt, or -config")
+    if any([args.explain_src, args.explain_tgt, args.explain_ref]) and not (
+        args.explain_src and args.explain_tgt
+    ):
+        raise UsageError("influence needs both -explain_src and -explain_tgt")
+    if (args.drop is None) != (args.cleaned is None):
+        raise UsageError("cleaning needs both -drop SHARE and -cleaned DIR")
+    if not (args.output or args.cleaned):
+        raise UsageError("give -output for the table of scores, or -drop and -cleaned")
+
+
+def _wanted(args: Namespace, loaded: Loaded) -> Wanted:
+    outputs = filter(None, [args.explain_tgt, args.explain_ref])
+    explained = [_files(args.explain_src, path) for path in outputs]
+    cleans_pairs = bool(args.cleaned) and not loaded.adapter.is_language_model
+    return Wanted(args.grad_norm, args.source_gain or cleans_pairs, explained)
+
+
+def _device_of_rank(device: str, ranks: Ranks) -> str:
+    if device == "cuda" and ranks.size > 1:
+        return f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+    return device
 
 
 def _files(src: str, tgt: str | None) -> Corpus:
@@ -90,23 +122,17 @@ def _files(src: str, tgt: str | None) -> Corpus:
 
 
 def _inputs(args: Namespace, config: Any, loaded: Loaded) -> list[str]:
-    flags = {name: value for name, value in vars(args).items() if name != "output"}
+    flags = {name: value for name, value in vars(args).items() if name not in ("output", "cleaned")}
     shards = glob(escape(args.model.removesuffix(".pt")) + ".*safetensors")
     return [args.model, *shards, *files_named_in([flags, config, loaded.trainer.config])]
 
 
 def _cells(score: Score, columns: Sequence[str]) -> list[str]:
     """A pair that was not scored has empty cells, so that `nan` always means a NaN."""
-    cells = [spreadsheet_safe(printable(score.corpus).replace("\n", "\\n")), str(score.line)]
+    cells = [text_cell(score.corpus), str(score.line)]
     for column in columns[2:]:
         cells.append("" if score.tokens is None else f"{getattr(score, column):.9g}")
     return cells
-
-
-def _table_row(cells: Sequence[str]) -> bytes:
-    line = io.StringIO()
-    csv.writer(line, delimiter="\t", lineterminator="\n").writerow(cells)
-    return line.getvalue().encode()
 
 
 @contextmanager

@@ -58,6 +58,12 @@ def _line_range(text: str) -> range:
     return range(int(match[1]), int(match[2] or match[1]) + 1)
 
 
+def _share(text: str) -> float:
+    if not re.fullmatch(r"0|0?\.\d+|\d(\.\d+)?[eE]-0*[1-9]\d*", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is no share under 1; a tenth is written 0.1")
+    return float(text)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=PROGRAM, description="Read what a training run recorded, or look into a checkpoint."
@@ -90,7 +96,7 @@ def _parser() -> argparse.ArgumentParser:
     flag("src", _SENTENCES, required=True)
     flag("tgt", "their translations; adds the decoder and every gradient")
     flag("output", "the run folder to write, with a step for each checkpoint", required=True)
-    flag("decode", "take the model's own translations as the targets", action="store_true")
+    flag("decode", "translate, and take those translations as the targets", action="store_true")
     flag("attribute", "which source words mattered", choices=("saliency", "integrated"))
     flag("heads", "add every head of a Transformer's attention", action="store_true")
     flag("states", "globs of the signals to keep (default: all)", nargs="+", metavar="GLOB")
@@ -98,12 +104,15 @@ def _parser() -> argparse.ArgumentParser:
     flag("tokenized", _TOKENIZED, action="store_true")
     flag("device", _DEVICE, default="cpu")
 
-    flag = command("score", "checkpoints", "give each line of a corpus its loss or its influence")
+    flag = command("score", "checkpoints", "find the worst lines of a corpus, and remove them")
     flag("model", "an OpenNMT-py checkpoint or an Eole model folder", required=True)
     flag("src", _SENTENCES)
     flag("tgt", "their translations")
     flag("config", "in place of -src and -tgt: score each training corpus of this config")
-    flag("output", "the tab-separated table to write", required=True)
+    flag("output", "the tab-separated table of scores to write")
+    flag("source_gain", "add how much worse each line is with a wrong source", action="store_true")
+    flag("drop", "the share of lines to remove, such as 0.1", type=_share, metavar="SHARE")
+    flag("cleaned", "the folder for the other lines, and for dropped.tsv", metavar="DIR")
     flag("grad_norm", "add each line's gradient norm, and the noise scale", action="store_true")
     flag("explain_src", "for influence: the sources of outputs to explain")
     flag("explain_tgt", "those outputs")

@@ -2,30 +2,37 @@
 
 import heapq
 import math
-from collections import Counter
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from ..analysis.examples import Pair
-from ..analysis.scoring import Score
+from ..analysis.examples import Corpus, Pair
+from ..analysis.gradient_noise import NoiseResults
+from ..analysis.scoring import Score, Wanted
+from ..diagnose.out_of_step import RangeFinder, Tally
 from ..util.messages import printable, shortened
 
+# A model can judge lines if a wrong source costs this many nats per token, in this share of them.
+# Under that, its loss and its gain find only about half of the misaligned pairs.
+CLEAR_GAIN, CLEAR_SHARE = 0.5, 0.4
+SHOWN_RANGES = 10
 TOP = 10
 
 
 class TopLines:
     """The lines with the highest values so far. NaN is highest, and ties go to the earlier."""
 
-    def __init__(self) -> None:
+    def __init__(self, sign: int = 1) -> None:
+        """With a sign of -1, it keeps the lowest."""
+        self._sign = sign
         self._heap: list[tuple[float, int, float, str, Pair]] = []
         self._seen = 0
 
     def offer(self, value: float, corpus: str, pair: Pair) -> None:
         self._seen += 1
+        rank = math.inf if math.isnan(value) else self._sign * value
         keep = heapq.heappush if len(self._heap) < TOP else heapq.heappushpop
-        keep(
-            self._heap, (math.inf if math.isnan(value) else value, -self._seen, value, corpus, pair)
-        )
+        keep(self._heap, (rank, -self._seen, value, corpus, pair))
 
     def rows(self, number_format: str) -> list[str]:
         return [
@@ -36,53 +43,126 @@ class TopLines:
 
 
 @dataclass
-class Digest:
-    """What is printed at the end, in a memory of its own size."""
+class _CorpusTotals:
+    """The sums over the scored lines of one corpus."""
 
-    with_influence: bool
-    worst: TopLines = field(default_factory=TopLines)
-    influential: TopLines = field(default_factory=TopLines)
-    losses: Counter[str] = field(default_factory=Counter)
-    tokens: Counter[str] = field(default_factory=Counter)
-    lines: Counter[str] = field(default_factory=Counter)
-    unscored: int = 0
+    lines: int = 0
+    loss: float = 0.0
+    tokens: int = 0
+    source_tokens: int = 0
+    source_unknown: int = 0
+    target_unknown: int = 0
+    clear_gains: int = 0
+    finder: RangeFinder = field(default_factory=RangeFinder)
+
+
+class ScoreSummary:
+    """Takes each line's score in the order of the files."""
+
+    def __init__(self, corpora: Sequence[Corpus], wanted: Wanted) -> None:
+        self._files = {corpus.name: corpus.files for corpus in corpora if corpus.settings}
+        self._wanted = wanted
+        self._worst = TopLines()
+        self._toward, self._against = TopLines(), TopLines(sign=-1)
+        self._unscored = 0
+        self.totals: dict[str, _CorpusTotals] = defaultdict(_CorpusTotals)
 
     def add(self, score: Score, pair: Pair) -> None:
         if score.tokens is None:
-            self.unscored += 1
+            self._unscored += 1
             return
-        self.lines[score.corpus] += 1
-        self.tokens[score.corpus] += score.tokens
-        self.losses[score.corpus] += score.loss * score.tokens  # type: ignore[assignment]
-        self.worst.offer(score.loss, score.corpus, pair)
+        totals = self.totals[score.corpus]
+        totals.lines += 1
+        totals.loss += score.loss * score.tokens
+        totals.tokens += score.tokens
+        totals.source_tokens += score.source_tokens
+        totals.source_unknown += score.source_unknown
+        totals.target_unknown += score.target_unknown
+        if math.isfinite(score.source_gain):
+            totals.finder.add(score.line, score.source_gain)
+        if score.source_gain > CLEAR_GAIN:
+            totals.clear_gains += 1
+        self._worst.offer(score.loss, score.corpus, pair)
         if score.influence > 0:
-            self.influential.offer(score.influence, score.corpus, pair)
+            self._toward.offer(score.influence, score.corpus, pair)
+        elif score.influence < 0:
+            self._against.offer(score.influence, score.corpus, pair)
 
-    def text(self, noise: Mapping[str, object]) -> str:
-        worst = self.worst.rows("8.3f")
-        lines = [f"The {len(worst)} worst lines, by loss per token:", *worst]
-        lines += ["", "Loss per token, by corpus:"]
-        lines += [
-            f"{self.losses[name] / self.tokens[name]:8.3f}  {name} ({count:,} lines)"
-            for name, count in self.lines.items()
-        ]
-        if self.unscored:
-            lines.append(f"{self.unscored:,} empty or overlong pairs have a row with no values.")
-        if self.with_influence:
-            lines += ["", "The lines that push hardest toward the explained output, by influence:"]
-            lines += self.influential.rows("8.3g") or ["None has a positive influence."]
+    def text(self, noise: NoiseResults | None) -> str:
+        lines = self._influences() if self._wanted.explained else self._worst_lines()
+        paragraphs = [lines, self._by_corpus()]
+        if self._wanted.source_gain:
+            paragraphs += [self._out_of_step(), self._weak_model()]
         if noise:
-            lines += [
-                "",
-                f"Noise scale: {noise['noise_scale']:,.1f} sentences. Up to about that size, a "
-                "larger batch needs proportionally fewer steps; beyond it, little is gained. "
-                "It is inf where these lines are too few to tell their mean gradient from 0.",
-            ]
-        if isinstance(cosines := noise.get("corpus_cosines"), dict) and cosines:
-            lines += [
-                "",
-                "Cosines between the corpora's summed gradients. Near 1, two corpora teach the "
-                "same; near 0 they are unrelated; under 0, learning one undoes the other.",
-                *(f"{cosine:8.3f}  {a} and {b}" for (a, b), cosine in cosines.items()),
-            ]
-        return printable("\n".join(lines))
+            paragraphs += [_noise_scale(noise), _cosines(noise)]
+        texts = ("\n".join(paragraph) for paragraph in paragraphs)
+        return printable("\n\n".join(filter(None, texts)))
+
+    def _worst_lines(self) -> Iterator[str]:
+        rows = self._worst.rows("8.3f")
+        yield f"The {len(rows)} worst lines, by loss per token:"
+        yield from rows
+
+    def _influences(self) -> Iterator[str]:
+        yield "The lines that teach the explained output, by influence:"
+        yield from self._toward.rows("8.3g") or ["None has a positive influence."]
+        yield "\nThe lines that teach against it:"
+        yield from self._against.rows("8.3g") or ["None has a negative influence."]
+
+    def _by_corpus(self) -> Iterator[str]:
+        yield "Loss per token, by corpus:"
+        for name, totals in self.totals.items():
+            source = totals.source_unknown / totals.source_tokens
+            target = totals.target_unknown / max(1, totals.tokens - totals.lines)  # Without </s>.
+            yield f"{totals.loss / totals.tokens:8.3f}  {name} ({totals.lines:,} lines)"
+            if name in self._files:
+                yield f"{'':10}{self._files[name]}"
+            yield f"{'':10}Unknown tokens: {source:.1%} of the source, {target:.1%} of the target"
+        if self._unscored:
+            yield f"{self._unscored:,} empty or overlong pairs have a row with no values."
+
+    def _out_of_step(self) -> Iterator[str]:
+        """A range counts only if the model does use its source on the other lines."""
+        finders = {name: totals.finder for name, totals in self.totals.items()}
+        ranges = [(name, found) for name, finder in finders.items() for found in finder.ranges()]
+        everything = sum((finder.total for finder in finders.values()), Tally())
+        others = everything - sum((found.tally for _, found in ranges), Tally())
+        if not (ranges and others.uses_source):
+            return
+        yield (
+            "These lines are out of step: their own source helps no more than a wrong one. Compare "
+            "the files where a range begins, since restoring a lost line saves the whole range."
+        )
+        for name, found in ranges[:SHOWN_RANGES]:
+            files = f" ({self._files[name]})" if name in self._files else ""
+            yield f"  {name}{files}: from about line {found.first:,} to about line {found.last:,}"
+        if len(ranges) > SHOWN_RANGES:
+            yield f"  and {len(ranges) - SHOWN_RANGES:,} more ranges"
+
+    def _weak_model(self) -> Iterator[str]:
+        share = max(totals.clear_gains / totals.lines for totals in self.totals.values())
+        if share < CLEAR_SHARE:
+            yield (
+                "Warning: this model is too weak to judge these lines, or most of them are "
+                f"misaligned. A wrong source costs it over {CLEAR_GAIN} per token in only "
+                f"{share:.0%} of them. Many bad pairs will be missed and good ones suspected, so "
+                "train for longer and score again."
+            )
+
+
+def _noise_scale(noise: NoiseResults) -> Iterator[str]:
+    yield (
+        f"Noise scale: {noise.noise_scale:,.1f} sentences. Up to about that size, a larger batch "
+        "needs proportionally fewer steps; beyond it, little is gained. It is inf where these "
+        "lines are too few to tell their mean gradient from 0."
+    )
+
+
+def _cosines(noise: NoiseResults) -> Iterator[str]:
+    if noise.corpus_cosines:
+        yield (
+            "Cosines between the corpora's summed gradients. Near 1, two corpora teach the same; "
+            "near 0 they are unrelated; under 0, learning one undoes the other."
+        )
+    for (first, second), cosine in noise.corpus_cosines.items():
+        yield f"{cosine:8.3f}  {first} and {second}"

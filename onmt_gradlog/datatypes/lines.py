@@ -18,10 +18,13 @@ class Lines:
     tokens: ndarray  # The target tokens that the loss covers; 0 where that is unknown.
     summed_losses: ndarray  # Minus the log-probability of those tokens; NaN where unknown.
     source_tokens: ndarray  # 0 where there is no source.
+    # The ids of all the rows' target tokens, row after row, without padding.
+    target_ids: ndarray = field(default_factory=lambda: np.zeros(0, int), repr=False)
     # These two cost more, and only a finding needs them.
     texts: Callable[[], Sequence[str]] = field(default=list, repr=False)
     # The last line of each row, or None. It differs from the first where a row is a document.
     last_lines: Callable[[], Sequence[int | None]] = field(default=list, repr=False)
+    row_axis: int = 0  # The axis over the rows, in the tokens that the model looks up.
 
     def __len__(self) -> int:
         return len(self.origins)
@@ -45,6 +48,7 @@ class Lines:
             np.concatenate([part.tokens for part in parts]),
             np.concatenate([part.summed_losses for part in parts]),
             np.concatenate([part.source_tokens for part in parts]),
+            np.concatenate([part.target_ids for part in parts]),
             lambda: list(chain.from_iterable(part.all_texts() for part in parts)),
             lambda: list(chain.from_iterable(part.all_last_lines() for part in parts)),
         )

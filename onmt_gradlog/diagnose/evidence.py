@@ -10,6 +10,9 @@ from ..datatypes.rows import Share
 from ..datatypes.states import Origin
 
 NAMED_LINES = 5
+STANDS_OUT_FACTOR = 2
+# Per token. Even a blind guess among a million words costs only 14.
+WRECKED_LOSS = 50
 
 
 class Suspect(NamedTuple):
@@ -20,6 +23,8 @@ class Suspect(NamedTuple):
     share: float = math.nan  # Of the step's gradient.
     summed_loss: float = math.nan
     tokens: int = 0
+    source_tokens: int = 0
+    has_bad_input: bool = False  # Its word vectors or its features are not finite.
     last_line: int | None = None  # If the row is a document of several lines.
     position: str = ""  # Its place in the step, in words, for a row without an origin.
 
@@ -33,6 +38,7 @@ def suspects_of(lines: Lines, micro_batch: int | None = None) -> list[Suspect]:
             texts[row],
             summed_loss=float(lines.summed_losses[row]),
             tokens=int(lines.tokens[row]),
+            source_tokens=int(lines.source_tokens[row]),
             last_line=last_lines[row],
             position=f"micro-batch {micro_batch}, row {row}" if micro_batch else "",
         )
@@ -61,11 +67,20 @@ class Evidence:
         """The suspects with the largest shares come first."""
         whole = cls(failed=any(part.failed for part in by_rank))
         for rank, part in enumerate(by_rank):
-            whole.suspects += part.suspects
-            whole.batch += part.batch
+            of_rank = f" of rank {rank}" if len(by_rank) > 1 else ""
+            whole.suspects += [s._replace(position=s.position + of_rank) for s in part.suspects]
+            whole.batch += [row._replace(position=row.position + of_rank) for row in part.batch]
             whole.caveats += [caveat for caveat in part.caveats if caveat not in whole.caveats]
             if part.place and not whole.place:
                 whole.culprit = part.culprit
                 whole.place = f"{part.place}, on rank {rank}" if len(by_rank) > 1 else part.place
         whole.suspects.sort(key=lambda one: -math.inf if math.isnan(one.share) else -one.share)
         return whole
+
+    def loss_stands_out(self, suspects: Sequence[Suspect]) -> bool:
+        """Whether the first suspect's own loss is far above that of the rest of the batch."""
+        named = {suspect.position for suspect in suspects}
+        others = [row.summed_loss for row in self.batch if row.position not in named]
+        if not others or not all(map(math.isfinite, others)):
+            return False
+        return suspects[0].summed_loss > STANDS_OUT_FACTOR * max(others)

@@ -1,12 +1,13 @@
 """What the rules are told: the facts of each step, and the events between steps."""
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from ..datatypes.measurements import Kind, Measurement
 from ..datatypes.rows import StepRow
+from ..datatypes.states import Origin
 from .evidence import Evidence
 
 T = TypeVar("T")
@@ -46,6 +47,50 @@ class AttentionPeaks(NamedTuple):
     """The peaks of the sampled sentences whose attention is spread the most, lowest first."""
 
     peaks: Sequence[AttentionPeak]
+
+
+class UnknownWords(NamedTuple):
+    """What the text and the vocabulary of one side look like, where they do not fit."""
+
+    examples: Sequence[str]  # Tokens of the file that the vocabulary lacks, the commonest first.
+    text: Sequence[str]  # All the tokens of the lines that were looked at.
+    vocabulary: Sequence[str]
+
+
+class TokenCounts(NamedTuple):
+    """The tokens of one corpus in a step's batches. Each mapping is by side: "src" and "tgt"."""
+
+    corpus: str | None
+    tokens: Mapping[str, int]
+    unknown: Mapping[str, int]
+    lines: int
+    copies: int  # The lines whose target is their source.
+    look_up: Callable[[str], UnknownWords]  # For one side. It reads the file, and so is slow.
+
+
+class TokenReport(NamedTuple):
+    """The counts of each corpus that a step trained on."""
+
+    corpora: Sequence[TokenCounts]
+
+
+class SourceGain(NamedTuple):
+    """How much higher one line's loss per token is with another line's source."""
+
+    origin: Origin
+    gain: float
+
+
+class SourceGains(NamedTuple):
+    """The gains of one micro-batch of this step."""
+
+    lines: Sequence[SourceGain]
+
+
+class ControlGains(NamedTuple):
+    """The gains, now, of an earlier micro-batch on which the model did use its source."""
+
+    lines: Sequence[SourceGain]
 
 
 # Events

@@ -4,12 +4,15 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import ClassVar
 
+from ..datatypes.lines import Lines
 from ..datatypes.rows import Finding, StepRow
 from ..datatypes.trainers import TrainerInfo
 from .advice import Advice
 from .evidence import Suspect, as_shares
 from .facts import StepFacts
+from .line_history import LineHistory
 from .line_names import LineNames
+from .progress import Progress
 
 
 class RunContext:
@@ -23,9 +26,20 @@ class RunContext:
         self.never_used = never_used  # Globs of parameters that the framework leaves idle.
         self.shapes: Mapping[str, Sequence[int]] = {}  # Of every parameter.
         self.trained: Sequence[str] = ()  # Those that are trainable, and that the optimizer holds.
+        self.lines = LineHistory()
+        self.progress = Progress()  # Of this launch.
         self.findings: list[Finding] = []  # So far, with those of the launches that we continue.
         # The types of observation that a rule has asked for. A quantity removes what it delivers.
         self.requests: set[type] = set()
+
+    def add_step(self, facts: StepFacts) -> None:
+        """Called for each healthy step, before the rules are."""
+        row, history = facts.row, self.lines
+        history.add(row.step, facts.get(Lines) or Lines.without_losses([]))
+        # With one kind of token, a guess costs nothing, and so compares with nothing.
+        can_compare = history.guess_loss > 0.1
+        over_guess = history.model_loss / history.guess_loss if can_compare else math.nan
+        self.progress.add(row.step, row.loss, over_guess)
 
     def size_of(self, parameter: str) -> int:
         return math.prod(self.shapes[parameter])

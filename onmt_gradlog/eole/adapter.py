@@ -1,13 +1,14 @@
 """An Eole model, for the passes in `analysis`."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
 import torch
 from eole import constants
+from eole.config.data import Dataset
 from eole.config.run import PredictConfig
 from eole.constants import CorpusTask, ModelType
 from eole.inputters.text_utils import Numericalizer, clean_example, tensorify
@@ -28,6 +29,8 @@ from ..util.text import flattened
 from . import RELEASE
 
 _EMBEDDINGS = {ENCODER: "src_emb", DECODER: "tgt_emb"}
+_CORPUS = "corpus"  # The name under which a transform finds the settings of the text.
+_BY_IDS = "huggingface_tokenize"  # It gives ids as well as tokens, and joins from ids.
 _TEXT_MODELS = ("EncoderDecoderModel", "DecoderModel")
 
 
@@ -60,6 +63,7 @@ class EoleAdapter:
 
     groups = groups()
     neighbours_matter = False
+    copies_words = False
     reads_targets = True  # A language model reads them after the source, as a prompt's answer.
 
     def __init__(
@@ -101,13 +105,17 @@ class EoleAdapter:
         ):
             yield
 
-    def splitter(self, transforms: Sequence[str] | None) -> "_Splitter":
-        used = self._transforms[0] if transforms is None else transforms
-        names = steady_transforms(used, AVAILABLE_TRANSFORMS, also=["huggingface_tokenize"])
-        for name in names:  # Eole would run it with default settings, and give other pieces.
-            if not any(name in of_corpus for of_corpus in self._transforms):
+    def splitter(self, corpus: Mapping[str, Any] | None) -> "_Splitter":
+        used = self._transforms[0] if corpus is None else corpus["transforms"]
+        names = steady_transforms(used, AVAILABLE_TRANSFORMS, [_BY_IDS], corpus is not None)
+        for name in names:  # Eole would run a tokeniser with its defaults, and give other pieces.
+            is_tokeniser = name in PIECE_MARKERS or name == _BY_IDS
+            if is_tokeniser and not any(name in of_corpus for of_corpus in self._transforms):
                 raise ValueError(f"it has no settings for {name}")
-        return _Splitter(self._config, self._vocabs, names, self.is_language_model)
+        config = copy.copy(self._config)
+        vars(config)["seed"] = -1  # A seed would reset the training's generators.
+        vars(config)["data"] = {_CORPUS: Dataset(**corpus or {"transforms": []})}
+        return _Splitter(config, self._vocabs, names, self.is_language_model)
 
     def batch(self, examples: Sequence[Example]) -> Batch:
         native = self._native(examples)
@@ -169,16 +177,20 @@ class _Splitter:
     def __init__(self, config: Any, vocabs: Any, names: Sequence[str], joins: bool) -> None:
         self._joins = joins
         self.markers = tuple(marker for name in names for marker in PIECE_MARKERS.get(name, ()))
-        steady = copy.copy(config)
-        vars(steady)["seed"] = -1  # A seed would reset the training's generators.
-        transforms = make_transforms(steady, get_transforms_cls(names), vocabs)
+        self._ids_of = vocabs["tgt"] if _BY_IDS in names else None
+        transforms = make_transforms(config, get_transforms_cls(names), vocabs)
         self._pipe = TransformPipe.build_from(list(transforms.values()))
 
     def split(self, line: int, source: str, target: str | None) -> Example:
-        fields = clean_example(self._pipe.apply({"src": source, "tgt": target}, is_train=False))
+        given = {"src": source, "tgt": target}
+        fields = clean_example(self._pipe.apply(given, is_train=False, corpus_name=_CORPUS))
         src, tgt = fields["src"]["src"], fields["tgt"]["tgt"] if target else []
         ids = {key: fields[key] for key in ("src_ids", "tgt_ids") if key in fields}
         if not self._joins:
             return Example(line, src, tgt, ids)
         whole = {"src_ids": ids["src_ids"] + ids.get("tgt_ids", [])} if ids else {}
         return Example(line, src + tgt, src + tgt, whole)
+
+    def join(self, tokens: Sequence[str]) -> str:
+        joined = self._pipe.apply_reverse(self._ids_of(tokens) if self._ids_of else list(tokens))
+        return joined if isinstance(joined, str) else " ".join(joined)

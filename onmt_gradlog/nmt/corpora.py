@@ -23,7 +23,8 @@ def training_corpora(config: Any, config_path: str) -> list[Corpus]:
             raise UsageError(f"{config_path}: data.{name} has no path_src")
         src = _text(corpus["path_src"])
         tgt = _text(corpus["path_tgt"]) if corpus.get("path_tgt") else None
-        corpora.append(Corpus(src, tgt, str(name), transforms_of(corpus, config.get("transforms"))))
+        settings = corpus | {"transforms": transforms_of(corpus, config.get("transforms"))}
+        corpora.append(Corpus(src, tgt, str(name), settings))
     return corpora
 
 

@@ -23,9 +23,11 @@ from ..util.shadow import shadow
 from .accumulation import Accumulation, StepWork
 from .batch_states import BatchStates
 from .checkpointing import Checkpointing
+from .corpus_text import CorpusText
 from .host import Host, Statistics
 from .optimizer_step import recorded_step
 from .probes import Probes
+from .token_counts import TokenCounter
 from .translation_batch import TranslationBatch
 
 
@@ -135,8 +137,11 @@ class Session:
             options, parameters, host.trainer, host.ranks, first_step, last_step, host.never_used
         )
         self._passes = Accumulation(host, self._recorder)
-        if self._adapter and self._recorder.is_writer and options.log_hidden_states:
-            self._add_states(self._adapter, options)
+        if self._recorder.is_writer and (adapter := self._adapter):
+            text = CorpusText(host.trainer, adapter)
+            self._recorder.add(TokenCounter(self._recorder.setup, adapter, self._passes, text))
+            if options.log_hidden_states:
+                self._add_states(adapter, options)
         if first_step > 1 and host.resumed_from:
             state_file.restore(self._recorder.edits, state_file.beside(host.resumed_from))
 

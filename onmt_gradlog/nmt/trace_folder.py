@@ -1,6 +1,7 @@
 """Writes the trace of some checkpoints as a run folder, with the recorder's own quantities."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from tqdm import tqdm
 
@@ -15,6 +16,7 @@ from ..measure.state_pools import StatePool
 from ..measure.statistics import summarize
 from ..options import Options
 from ..store import launches
+from ..store.folder import TRANSLATIONS, whole_or_absent
 from ..store.writer import RunWriter
 from ..training.destination import StrictDestination
 from ..training.diagnosis import Diagnosis
@@ -87,6 +89,9 @@ def _write_step(
         overview = {"loss": facts.row.loss, "grad_norm": facts.row.grad_norm}
         destination.write(lambda writer: writer.write_step(facts.row, overview))
         destination.write(lambda writer: writer.sync())
+        if request.decode:
+            with whole_or_absent(Path(output) / TRANSLATIONS) as file:
+                file.writelines(f"{line}\n".encode() for line in tracer.translations)
     except OSError as error:
         raise UsageError(f"cannot write to {output}: {error.strerror}") from error
     finally:

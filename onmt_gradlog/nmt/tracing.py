@@ -1,4 +1,4 @@
-"""States and gradients of saved a saved checkpoint, on the lines that the user gives."""
+"""States and gradients of a saved checkpoint, on the lines that the user gives."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -70,6 +70,7 @@ class Tracer:
         self.evaluator = Evaluator(adapter, keys, has_targets)
         self.parameters = Parameters(adapter.model, lambda: adapter.groups)
         self.flow = FlowPool()
+        self.translations: list[str] = []  # With `decode`, one for each line so far.
 
     def _check(self, has_targets: bool) -> list[StateKey]:
         """Returns the states to capture."""
@@ -114,6 +115,7 @@ class Tracer:
         for examples in windows(self._tokenizer.examples(), sentence_files.PER_FILE):
             if self._request.decode:
                 examples = self._translated(examples)
+                self.translations += [self._tokenizer.join(example.tgt) for example in examples]
             if self._request.flow:
                 self.flow.add(self.evaluator.last_word_gradients(examples))
             found = self.evaluator.states(examples, into_parameters=True)

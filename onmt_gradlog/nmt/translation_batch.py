@@ -59,12 +59,13 @@ class TranslationBatch:
             return Lines.without_losses(origins or [])
         lines = Lines.without_losses(origins or [Origin(None, None)] * len(first.batch.gold))
         lines.texts, lines.last_lines = self._texts, self._last_lines
+        lines.row_axis = 1 if first.batches.is_time_first else 0
         results = [call.token_results for call in self._calls if call.token_results]
         if len(results) == len(self._calls) and first.source_lengths is not None:
             gold = np.hstack([result.gold for result in results])
             log_probs = np.hstack([result.log_probs for result in results])
             is_token = gold != self._adapter.vocabulary.padding
-            lines.tokens = is_token.sum(axis=1)
+            lines.tokens, lines.target_ids = is_token.sum(axis=1), gold[is_token]
             lines.summed_losses = -log_probs.sum(axis=1, dtype=np.float64, where=is_token)
             if not self._adapter.is_language_model:
                 lines.source_tokens = first.source_lengths.numpy()

@@ -3,7 +3,7 @@
 import copy
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -30,6 +30,8 @@ from ..util.shadow import shadow
 from . import release
 from .installed import GENERATION
 
+_CORPUS = "corpus"  # The name under which a transform finds the settings of the text.
+
 
 class OpenNMTAdapter:
     """The `Adapter` for a model of OpenNMT-py."""
@@ -47,7 +49,7 @@ class OpenNMTAdapter:
         encoder = getattr(model, ENCODER, None)
         self.is_language_model = encoder is None
         self.reads_targets = not self.is_language_model
-        self._copies = hasattr(model.generator, "linear_copy")
+        self.copies_words = hasattr(model.generator, "linear_copy")
         src, tgt = (GENERATION.tokens_by_id(vocabs, side) for side in ("src", "tgt"))
         self.vocabulary = Vocabulary(src, tgt, padding=loss.padding_idx)
 
@@ -69,7 +71,7 @@ class OpenNMTAdapter:
         self.neighbours_matter = bool(
             not masks_padding
             or hasattr(model.decoder, "conv_layers")
-            or self._copies
+            or self.copies_words
             or getattr(loss, "lambda_coverage", 0)
             or (getattr(encoder, "use_bridge", False) and release.BRIDGE_MIXES_SENTENCES)
         )
@@ -79,15 +81,16 @@ class OpenNMTAdapter:
         rmsnorm = sys.modules.get("onmt.modules.rmsnorm")
         return shadow(rmsnorm, AWQ_EXT=False) if rmsnorm else nullcontext()
 
-    def splitter(self, transforms: Sequence[str] | None) -> "_Splitter":
-        opt = self._opt
-        if transforms is None:
-            training = list(training_corpora(opt).values())
-            transforms = training[0]["transforms"] if training else getattr(opt, "transforms", None)
-            # A fork's own transform may be absent here. It is passed over, like any other noise.
-            transforms = [name for name in transforms or [] if name in AVAILABLE_TRANSFORMS]
-        names = steady_transforms(transforms, AVAILABLE_TRANSFORMS, also=["inferfeats"])
-        return _Splitter(opt, self._vocabs, names)
+    def splitter(self, corpus: Mapping[str, Any] | None) -> "_Splitter":
+        used = self._first_transforms() if corpus is None else corpus["transforms"]
+        names = steady_transforms(used, AVAILABLE_TRANSFORMS, ["inferfeats"], corpus is not None)
+        return _Splitter(self._opt, self._vocabs, names, corpus or {"transforms": []})
+
+    def _first_transforms(self) -> list[str]:
+        corpora = list(training_corpora(self._opt).values())
+        names = corpora[0]["transforms"] if corpora else getattr(self._opt, "transforms", None)
+        # A fork's own transform may be absent here. It is passed over, like any other noise.
+        return [name for name in names or [] if name in AVAILABLE_TRANSFORMS]
 
     def batch(self, examples: Sequence[Example]) -> Batch:
         native = self._native(examples)
@@ -105,7 +108,7 @@ class OpenNMTAdapter:
         return replace(part, offset=batch.offset, rows=rows)
 
     def predict(self, batch: Batch, outputs: Any) -> Prediction:
-        if self._copies:
+        if self.copies_words:
             return _CopyPrediction(self._loss, batch, outputs)
         features = GENERATION.batch_first(outputs[0])
         plain = SoftmaxPrediction(features, batch.gold, self._loss.generator, self._loss.criterion)
@@ -141,7 +144,7 @@ class OpenNMTAdapter:
                 extra = {"src_feats": [example.src for _ in range(features)]}
             fields.append({"src": example.src, "tgt": example.tgt, **extra})
         device = next(self.model.parameters()).device
-        return GENERATION.make_batch(fields, self._vocabs, self._copies, device)
+        return GENERATION.make_batch(fields, self._vocabs, self.copies_words, device)
 
 
 def training_corpora(opt: Namespace) -> dict[str, Any]:
@@ -213,13 +216,16 @@ class _CopyPrediction:
 class _Splitter:
     """Tokenises lines with OpenNMT's own transforms."""
 
-    def __init__(self, opt: Namespace, vocabs: Any, names: Sequence[str]) -> None:
+    def __init__(
+        self, opt: Namespace, vocabs: Any, names: Sequence[str], corpus: Mapping[str, Any]
+    ) -> None:
         self._opt = opt
         self.markers = tuple(marker for name in names for marker in PIECE_MARKERS.get(name, ()))
         # No sampling of pieces, and no seed, which would reset the training's generators.
         steady = copy.copy(opt)
         vars(steady).update(seed=-1, src_subword_alpha=0, tgt_subword_alpha=0)
         vars(steady).update(src_subword_nbest=1, tgt_subword_nbest=1)
+        steady.data = {_CORPUS: corpus}
         transforms = make_transforms(steady, get_transforms_cls(names), vocabs)
         self._pipe = TransformPipe.build_from(list(transforms.values()))
 
@@ -236,6 +242,9 @@ class _Splitter:
         }
         if features is not None:
             fields["src_feats"] = [GENERATION.split(feature) for feature in features]
-        fields = self._pipe.apply(fields, is_train=False)
+        fields = self._pipe.apply(fields, is_train=False, corpus_name=_CORPUS)
         extra = {"src_feats": fields["src_feats"]} if fields.get("src_feats") else {}
         return Example(line, fields["src"], fields["tgt"], extra)
+
+    def join(self, tokens: Sequence[str]) -> str:
+        return self._pipe.apply_reverse(" ".join(tokens))

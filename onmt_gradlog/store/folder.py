@@ -13,10 +13,13 @@ from ..errors import RunError
 from ..util.overwriting import PARTIAL
 
 FORMAT_NAME = "onmt-gradlog"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 REPORT = "report.html"
+TRANSLATIONS = "translations.txt"
 TENSORBOARD = "tensorboard"
+
+_OTHER_FILES = (MANIFEST, REPORT, TRANSLATIONS)
 
 LAUNCH = re.compile(r"launch-(\d+)-step-(\d+)")
 
@@ -50,7 +53,7 @@ def content_of(path: Path) -> bytes:
 
 def own_entries(root: Path) -> list[Path]:
     """A user may keep checkpoints, or other tools' events, in the same folder."""
-    names = [n for n in names_in(root) if LAUNCH.fullmatch(n) or n in (MANIFEST, REPORT)]
+    names = [n for n in names_in(root) if LAUNCH.fullmatch(n) or n in _OTHER_FILES]
     events = (root / TENSORBOARD).glob("events.out.tfevents.*.[0-9][0-9][0-9][0-9].*")
     return [*events, *(root / name for name in names)]
 

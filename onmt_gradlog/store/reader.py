@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,7 +20,16 @@ from ..errors import NotRecorded, UsageError
 from ..options import globs
 from ..util.globs import matches
 from ..util.messages import listed
-from . import findings, folder, launches, layer_norms, origins, sentence_files, tables, tensor_files
+from . import (
+    findings,
+    folder,
+    launches,
+    layer_norms,
+    line_tables,
+    sentence_files,
+    tables,
+    tensor_files,
+)
 from .launches import Launch
 
 if TYPE_CHECKING:
@@ -139,9 +149,39 @@ class Run:
     def batch(self, step: int) -> pd.DataFrame:
         """Columns corpus and line, for every sentence of a step on the writing rank."""
         for launch in self._launches():
-            if launch.reaches(step) and (found := origins.read(launch.path / "batches.tsv", step)):
+            if launch.reaches(step) and (found := line_tables.read_origins(launch.path, step)):
                 return pd.DataFrame(found, columns=Origin._fields)
         raise NotRecorded(f"{self.path} does not say which lines step {step} trained on")
+
+    def lines(self, steps: int | Iterable[int] | None = None) -> pd.DataFrame:
+        """Columns step, corpus, line, tokens and loss, for every sentence on the writing rank.
+
+        `loss` is the mean negative log-probability per target token, in the real training pass.
+
+        Args:
+            steps: One step or several. The default is all of them.
+
+        Example:
+            >>> run.lines(201).nlargest(5, "loss")
+        """
+        wanted = None if steps is None else _step_numbers(steps)
+        rows = [row for row in lines_by_step(self) if wanted is None or row.step in wanted]
+
+        def column(parts: Iterable[np.ndarray], dtype: type) -> np.ndarray:
+            return np.concatenate([np.zeros(0, dtype), *parts]).astype(dtype)
+
+        lines = pd.Series(column((row.lines for row in rows), int))
+        return pd.DataFrame(
+            {
+                "step": column((np.full(len(row.lines), row.step) for row in rows), int),
+                "corpus": column(
+                    (np.array(r.corpora, object)[r.corpus_numbers] for r in rows), object
+                ),
+                "line": lines.where(lines != line_tables.NO_LINE),
+                "tokens": column((row.tokens for row in rows), int),
+                "loss": column((row.losses for row in rows), float),
+            }
+        )
 
     def flow(self, step: int, side: str = "decoder") -> pd.DataFrame:
         """Columns layer, signal, lag, norm and sentences, and for the encoder direction too.
@@ -184,6 +224,20 @@ class Snapshot(Run):
 
     def _launches(self) -> list[Launch]:
         return self._shown
+
+
+def lines_by_step(run: Run) -> Iterator[line_tables.StepLines]:
+    for launch in run._launches():
+        for row in line_tables.read_all(launch.path / line_tables.FILE):
+            if launch.reaches(row.step):
+                yield row
+
+
+def _step_numbers(steps: Any) -> set[int]:
+    try:
+        return set(map(operator.index, steps if isinstance(steps, Iterable) else [steps]))
+    except TypeError:
+        raise UsageError("steps must be a step's number, or several of them") from None
 
 
 def flow_table(run: Run, side: str) -> pd.DataFrame:

@@ -37,7 +37,7 @@ def columns_of_kind(kind: Kind) -> Columns:
 SCHEMA: dict[str, Columns] = {
     "steps": get_type_hints(StepRow) | {"skipped": int},
     "validation": {"step": int, "metric": str, "value": float},
-    "batches": {"step": int, "origins": str},
+    "lines": {"step": int, "corpora": str, "packed": str},
     "checkpoints": {"step": int, "fingerprint": str},
     FLOW_TABLES["decoder"]: {"step": int, **get_type_hints(FlowRow)},
     FLOW_TABLES["encoder"]: {"step": int, **get_type_hints(EncoderFlowRow)},

@@ -22,7 +22,7 @@ from ..datatypes.outputs import GradientFlow, SentenceStates, WholeTensors
 from ..datatypes.rows import Finding, StepRow
 from ..errors import RunError, UsageError
 from ..util.messages import format_bytes, logger
-from . import events, findings, folder, launches, origins, sentence_files, tables, tensor_files
+from . import events, findings, folder, launches, line_tables, sentence_files, tables, tensor_files
 from .claim import Claim
 from .tensor_files import Vectors
 
@@ -87,7 +87,7 @@ class RunWriter:
             self._full = True
             logger.warning(
                 "%s would pass gradlog_max_gb (%s): tensors, histograms, sentences and the "
-                "batches' lines stop here, and scalars go on",
+                "lines' losses stop here, and scalars go on",
                 self.root,
                 format_bytes(self._max_bytes),
             )
@@ -135,11 +135,10 @@ class RunWriter:
             self._summaries[step].append(events.curves(measurement))
 
     def _write_lines(self, step: int, lines: Lines) -> None:
-        if self._full or not any(map(any, lines.origins)):
-            return
-        cell = origins.encode(lines.origins)
-        if self.has_room(len(cell)):
-            self._append_rows("batches", tables.encode([(step, cell)]))
+        if not self._full and len(lines):
+            row = line_tables.encode(step, lines)
+            if self.has_room(len(row)):
+                self._append_rows("lines", row)
 
     def _write_tensors(self, step: int, output: WholeTensors) -> None:
         if self._last_tensor_step != step:

@@ -43,6 +43,8 @@ class Diagnosis:
             rule.remember(facts.row)
             self._report(rule, rule.after_step(facts))
 
+        if self._rules:
+            self._boundary.attempt("the history for findings", lambda: self.run.add_step(facts))
         for rule in self._rules:
             self._attempt(rule, judge)
 

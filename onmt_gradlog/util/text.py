@@ -3,6 +3,7 @@
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ def read_lines(path: str | Path) -> Iterator[str]:
     """
     number = 0
     try:
-        end = _line_end(path)
+        end = line_end(path)
         with open(path, encoding="utf-8-sig", newline=end) as file:
             while line := file.readline(MAX_LINE + 1):
                 yield line.rstrip("\r\n")
@@ -51,7 +52,16 @@ def read_lines(path: str | Path) -> Iterator[str]:
         ) from None
 
 
-def _line_end(path: str | Path) -> str:
+def lines_at(path: str | Path, numbers: Iterable[int]) -> dict[int, str]:
+    """The lines with these numbers, from 1. It reads no further than the last of them."""
+    wanted = set(numbers)
+    if not Path(path).is_file():  # A pipe would lose what we read, or block.
+        return {}
+    lines = enumerate(islice(read_lines(path), max(wanted, default=0)), 1)
+    return {number: line.strip() for number, line in lines if number in wanted}
+
+
+def line_end(path: str | Path) -> str:
     """A lone CR ends lines only in a file without LF; elsewhere it would misalign a corpus."""
     if Path(path).exists() and not Path(path).is_file():
         return "\n"  # A pipe cannot be looked into first.

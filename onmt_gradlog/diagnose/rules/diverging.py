@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from statistics import median
 
 from ...datatypes.rows import Finding, StepRow
+from ..evidence import WRECKED_LOSS
 from ..facts import StepFacts
 from ..rule import Rule, RunContext
 from ..streaks import Streak
@@ -20,7 +21,6 @@ class Diverging(Rule):
     WINDOW = 10  # The level of the loss is its median over this many steps.
     FACTOR = 2
     PATIENCE = 50
-    WRECKED_LOSS = 50  # Per token. A guess among a million words costs 14.
 
     def __init__(self, run: RunContext) -> None:
         super().__init__(run)
@@ -56,7 +56,7 @@ class Diverging(Rule):
             )
 
     def on_checkpoint(self, facts: StepFacts) -> Iterator[Finding]:
-        if facts.row.loss > self.WRECKED_LOSS:
+        if facts.row.loss > WRECKED_LOSS:
             yield self.finding(
                 facts.row.step,
                 "loss",

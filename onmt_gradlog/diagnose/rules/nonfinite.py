@@ -1,12 +1,14 @@
 """The rule `nonfinite`."""
 
+import math
 from collections import deque
 from collections.abc import Iterator
+from statistics import median
 
 from ...datatypes.measurements import GRAD, STATE, WEIGHT
 from ...datatypes.rows import Finding, StepRow
 from ...util.messages import as_sentence, counted, listed
-from ..evidence import Evidence
+from ..evidence import WRECKED_LOSS, Evidence, Suspect
 from ..facts import Action, Alarm, Fault, NonFiniteStep, StepFacts
 from ..rule import Rule, RunContext
 
@@ -35,8 +37,7 @@ class NonFinite(Rule):
         evidence = event.evidence or Evidence()
         name, facts = self._what_went_bad(event.fault, event.evidence)
         recent = ", ".join(f"{row.grad_norm:.3g} (step {row.step})" for row in self._recent)
-        # If most lines go bad alike, the fault lies in the weights, and no line is to blame.
-        guilty = evidence.suspects if 2 * len(evidence.suspects) <= len(evidence.batch) else []
+        guilty = self._guilty(evidence)
         names, noun = self.run.names, self.run.terms.row
         if guilty:
             cause = f"because of {names.in_a_sentence(guilty[0])}"
@@ -45,6 +46,8 @@ class NonFinite(Rule):
         else:
             cause, cure = f"first in {name}", self._cure(event.fault, evidence)
             listing = names.batch_listing(evidence.batch)
+            if evidence.suspects and not _are_most(evidence):
+                listing = names.listing(f"The {noun}s that went bad", evidence.suspects)
         yield self.finding(
             step,
             name,
@@ -75,6 +78,20 @@ class NonFinite(Rule):
                 )
                 return
 
+    def _guilty(self, evidence: Evidence) -> list[Suspect]:
+        """The lines whose own input or loss is bad, while the rest of the batch is ordinary."""
+        suspects = evidence.suspects
+        if not suspects or _are_most(evidence) or self._has_wrecked_weights(evidence):
+            return []
+        bad = [s for s in suspects if s.has_bad_input or math.isinf(s.summed_loss)]
+        worst_first = sorted(suspects, key=lambda suspect: -suspect.summed_loss)
+        return bad or (worst_first if evidence.loss_stands_out(worst_first) else [])
+
+    def _has_wrecked_weights(self, evidence: Evidence) -> bool:
+        losses = [row.summed_loss / row.tokens for row in evidence.batch if row.tokens]
+        finite = list(filter(math.isfinite, losses))
+        return bool(finite and median(finite) > WRECKED_LOSS)
+
     def _what_went_bad(self, fault: Fault, evidence: Evidence | None) -> tuple[str, list[str]]:
         """Returns the finding's name, and its first sentences."""
         name, facts = next(iter(fault.bad_values), "loss"), []
@@ -103,15 +120,21 @@ class NonFinite(Rule):
         noun = self.run.terms.row
         if fault.edits:
             return "Mend the edit."
-        if len(evidence.suspects) > 1:
+        if (len(evidence.suspects) > 1 and _are_most(evidence)) or self._has_wrecked_weights(
+            evidence
+        ):
             return (
-                f"Most {noun}s of the batch go bad alike, so the fault is in the weights or the "
+                f"Most {noun}s of the batch fail alike, so the fault is in the weights or the "
                 f"model, and not in one {noun}. {as_sentence(self.advice.smaller_steps())}"
             )
         return (
             "There is no evidence of the cause. If the norms above were growing, "
             f"{self.advice.lower_rate()}. If not, look at the batch and at the model's code."
         )
+
+
+def _are_most(evidence: Evidence) -> bool:
+    return 2 * len(evidence.suspects) > len(evidence.batch)
 
 
 def _outcome(event: NonFiniteStep) -> str:

@@ -2,11 +2,12 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator
-from statistics import median
+from collections.abc import Iterator, Sequence
+from statistics import fmean, median
 
+from ...datatypes.lines import Lines
 from ...datatypes.rows import Finding, StepRow
-from ..evidence import NAMED_LINES, Evidence
+from ..evidence import NAMED_LINES, WRECKED_LOSS, Evidence, Suspect
 from ..facts import StepFacts
 from ..rule import Rule, RunContext
 
@@ -26,11 +27,12 @@ class Level:
             return False
         # The first few steps say little about a level.
         factor = self._factor if len(self._recent) >= 5 else 10 * self._factor
-        if value <= max(factor * self.median, 2 * max(self._recent)):
+        if value <= factor * self.median or value <= 2 * max(self._recent):
             return False
-        # Once a model has converged, a hard batch is many times the usual one. But it is no
-        # worse than the start of training.
-        return value > self._over_highest * self._highest_median
+        # Once a model has converged, a hard batch is many times the usual one. So the value must
+        # also be worse than the start of training, or near that and a hundred times the usual.
+        start = self._over_highest * self._highest_median
+        return value > start or (value > start / 4 and value > Spike.HUGE_FACTOR * self.median)
 
     def add(self, value: float) -> None:
         if math.isfinite(value):
@@ -40,7 +42,11 @@ class Level:
 
 
 class Spike(Rule):
-    """Fires when one step's gradient norm or loss is far above those of the steps before it."""
+    """Fires when one step's gradient norm or loss is far above those of the steps before it.
+
+    It blames the data if a few lines hold most of the gradient, and their own loss stands out too.
+    It stays quiet if long, correct sentences explain the jump.
+    """
 
     name = "spike"
     title = "The loss or the gradient jumped"
@@ -49,6 +55,8 @@ class Spike(Rule):
     WINDOW = 50  # The steps that give the level. After a finding, the rule rests for as many.
     NORM_FACTOR = 25  # Healthy RNN runs reach 14, from sentence lengths and short-lived bursts.
     LOSS_FACTOR = 3
+    HUGE_FACTOR = 100
+    LONG_FACTOR = 1.5  # A line is long if it has this many times the usual number of tokens.
 
     def __init__(self, run: RunContext) -> None:
         super().__init__(run)
@@ -73,6 +81,10 @@ class Spike(Rule):
         row, (step, norm_level, loss_level) = facts.row, self._jump
         if step != row.step:
             return
+        evidence = facts.get(Evidence) or Evidence()
+        leaders = _leaders(evidence.suspects)
+        if self._are_long_and_correct(leaders or evidence.batch, facts):
+            return
         name, jumps = "loss", []
         if norm_level:
             name, largest = max(facts.gradient_norms.items(), key=lambda item: item[1])
@@ -82,8 +94,10 @@ class Spike(Rule):
             )
         if loss_level:
             jumps.append(f"The loss jumped to {row.loss:.3g} from a recent {loss_level:.3g}.")
-        evidence = facts.get(Evidence) or Evidence()
-        cause, explanation = self._cause(evidence)
+        cause, explanation = self._cause(evidence, leaders)
+        listing = self.run.names.listing(
+            "The largest shares of this step's gradient", evidence.suspects
+        )
         yield self.finding(
             step,
             name,
@@ -91,9 +105,7 @@ class Spike(Rule):
             " ".join(jumps),
             explanation,
             *evidence.caveats,
-            *self.run.names.listing(
-                "The largest shares of this step's gradient", evidence.suspects
-            ),
+            *listing,
             lines=evidence.suspects,
         )
 
@@ -101,24 +113,54 @@ class Spike(Rule):
         spikes = (finding.step for finding in self.run.findings if finding.rule == self.name)
         return step < max(spikes, default=-self.WINDOW) + self.WINDOW
 
-    def _cause(self, evidence: Evidence) -> tuple[str, str]:
+    def _are_long_and_correct(self, rows: Sequence[Suspect], facts: StepFacts) -> bool:
+        """It is no fault if a model that has learnt short sentences is lost in a long one."""
+        history, lines = self.run.lines, facts.get(Lines)
+        if not rows or lines is None or not all(row.source_tokens for row in rows):
+            return False
+        if fmean(row.tokens for row in rows) < self.LONG_FACTOR * history.mean_tokens:
+            return False
+        guess_losses = dict(zip(lines.origins, history.guess_losses_by_line, strict=False))
+        return not any(
+            row.summed_loss > WRECKED_LOSS * row.tokens
+            or history.oddity(row.tokens, row.source_tokens, guess_losses.get(row.origin, math.nan))
+            for row in rows
+        )
+
+    def _cause(self, evidence: Evidence, leaders: Sequence[Suspect]) -> tuple[str, str]:
         """Returns the end of the summary, and the explanation with its advice."""
-        noun, suspects = self.run.terms.row, evidence.suspects
-        if len(suspects) < 3 or evidence.failed:
+        noun, count = self.run.terms.row, len(evidence.suspects)
+        if count < 3:
             return "", (
                 f"There is no evidence of the cause: it can be a bad {noun} in this batch, or a "
                 "step that was too large."
             )
-        shares = [suspect.share for suspect in suspects]
-        few = min(NAMED_LINES, max(1, len(shares) // 5))
-        for count in range(1, few + 1):
-            if (held := sum(shares[:count])) > 0.5 * sum(shares):
-                verb = "holds" if count == 1 else "hold"
-                return f", because of {self.run.names.in_a_sentence(suspects[0])}", (
-                    f"{count} of {len(shares):,} {noun}s {verb} {held:.0%} of the gradient, which "
-                    f"points to bad data: mend or remove such {noun}s."
-                )
-        return ", which points to a learning rate that is too high", (
-            f"The gradient is spread over all {len(shares):,} {noun}s, which points to the "
-            f"optimizer and not the data. If the loss stays up, {self.advice.smaller_steps()}."
+        rate = ", which points to a learning rate that is too high"
+        cure = f"If the loss stays up, {self.advice.smaller_steps()}."
+        if not leaders:
+            return rate, (
+                f"The gradient is spread over all {count:,} {noun}s, which points to the optimizer "
+                f"and not the data. {cure}"
+            )
+        verb = "holds" if len(leaders) == 1 else "hold"
+        share = sum(leader.share for leader in leaders)
+        held = f"{len(leaders)} of {count:,} {noun}s {verb} {share:.0%} of the gradient"
+        if not evidence.loss_stands_out(leaders):
+            return rate, (
+                f"{held}, but with an ordinary loss. The model itself amplifies the gradient, "
+                f"which points to the optimizer and not the data. {cure}"
+            )
+        more = " onmt-gradlog score finds others like them." if self.run.terms.translates else ""
+        return f", because of {self.run.names.in_a_sentence(leaders[0])}", (
+            f"{held}, with a loss far above the rest, which points to bad data: mend or remove "
+            f"such {noun}s.{more}"
         )
+
+
+def _leaders(suspects: Sequence[Suspect]) -> Sequence[Suspect]:
+    """The fewest suspects that hold over half of the gradient, if those are only a few."""
+    whole = sum(suspect.share for suspect in suspects)
+    for count in range(1, min(NAMED_LINES, max(1, len(suspects) // 5)) + 1):
+        if sum(suspect.share for suspect in suspects[:count]) > whole / 2:
+            return suspects[:count]
+    return []

@@ -3,6 +3,7 @@
 from ..quantity import Quantity
 from .cosines import Cosines
 from .gradients import Gradients
+from .source_gains import SourceCheck
 from .training_lines import TrainingLines
 from .updates import Updates
 
@@ -12,4 +13,5 @@ QUANTITIES: tuple[type[Quantity], ...] = (
     Gradients,
     Updates,
     Cosines,
+    SourceCheck,
 )

@@ -1,4 +1,4 @@
-"""The corpus and line of every sentence of every step."""
+"""The corpus, line and loss of every sentence of every step."""
 
 from ...datatypes.lines import Lines
 from ..quantity import Outputs, Quantity, StepContext

@@ -1,0 +1,117 @@
+"""What ordinary lines look like in this run, for the rules that judge unusual ones."""
+
+import math
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+from numpy import ndarray
+
+from ..datatypes.lines import Lines
+
+_RECENT_LINES = 50_000
+# Added to each token's count, so that a token which is new has a finite cost.
+_PRIOR_COUNT = 0.1
+
+
+class StepOfLines(NamedTuple):
+    """What is kept of one step's lines."""
+
+    step: int
+    corpora: list[str | None]
+    numbers: list[int | None]
+    source_tokens: ndarray
+    tokens: ndarray
+    losses: ndarray
+
+
+class LineHistory:
+    """Running means over all the lines so far, and the latest lines themselves."""
+
+    # A line is misshapen if its target is this many times longer than its source would suggest.
+    LENGTH_FACTOR = 3
+    # Or if its tokens cost a guess by their frequency this many times what the usual ones do.
+    RARITY_FACTOR = 1.3
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.recent: deque[StepOfLines] = deque()
+        self._recent_count = 0
+        self._tokens = self._source_tokens = 0
+        self._token_counts = np.zeros(0)
+        # Per token, at the latest step: the model's loss, and that of a guess by frequency.
+        self.model_loss = self.guess_loss = math.nan
+        self.guess_losses_by_line = np.zeros(0)
+        self.usual_guess_loss = math.nan
+
+    @property
+    def mean_tokens(self) -> float:
+        return self._tokens / self.count if self.count else math.nan
+
+    def add(self, step: int, lines: Lines) -> None:
+        self.model_loss = self.guess_loss = math.nan
+        if not len(lines.target_ids):
+            return
+        self._guess_by_frequency(lines)
+        self.model_loss = float(np.nansum(lines.summed_losses)) / len(lines.target_ids)
+        self.count += len(lines)
+        self._tokens += len(lines.target_ids)
+        self._source_tokens += int(lines.source_tokens.sum())
+        corpora, numbers = map(list, zip(*lines.origins, strict=True))
+        self.recent.append(
+            StepOfLines(step, corpora, numbers, lines.source_tokens, lines.tokens, lines.losses)
+        )
+        self._recent_count += len(lines)
+        while self._recent_count > _RECENT_LINES:
+            self._recent_count -= len(self.recent.popleft().numbers)
+
+    def expected_tokens(self, source_tokens: int) -> float:
+        """The length of an ordinary target for a source this long. NaN without sources."""
+        if not (source_tokens and self._source_tokens):
+            return math.nan
+        return source_tokens * self._tokens / self._source_tokens
+
+    def oddity(self, tokens: int, source_tokens: int, guess_loss: float) -> str:
+        """A clause that says why a line is no long, correct sentence. Empty if it may be one."""
+        expected = self.expected_tokens(source_tokens)
+        if tokens > self.LENGTH_FACTOR * max(expected, 1) and not math.isnan(expected):
+            return f"its target has {tokens:,} tokens, where its source suggests {expected:,.0f}"
+        if guess_loss > self.RARITY_FACTOR * self.usual_guess_loss:
+            return "its tokens are far rarer than those of other lines"
+        return ""
+
+    def table(self, corpus: str | None, since: int = 0) -> dict[str, ndarray]:
+        """The recent lines of one corpus: their `line`, `source_tokens`, `tokens` and `loss`."""
+        rows = [
+            (-1 if number is None else number, *values)
+            for kept in self.recent
+            if kept.step >= since
+            for name, number, *values in zip(*kept[1:], strict=True)
+            if name == corpus
+        ]
+        columns = np.array(rows, float).reshape(-1, 4).T
+        return dict(zip(("line", "source_tokens", "tokens", "loss"), columns, strict=True))
+
+    def _guess_by_frequency(self, lines: Lines) -> None:
+        """Predicts this step's tokens from how often each has come before."""
+        ids = lines.target_ids
+        if (missing := int(ids.max()) + 1 - len(self._token_counts)) > 0:
+            self._token_counts = np.append(self._token_counts, np.full(missing, _PRIOR_COUNT))
+        total = self._tokens + _PRIOR_COUNT * len(self._token_counts)
+        costs = np.log(total / self._token_counts[ids])
+        np.add.at(self._token_counts, ids, 1)
+        sums = np.diff(np.append(0, costs.cumsum())[np.append(0, lines.tokens.cumsum())])
+        self.guess_losses_by_line = sums / np.maximum(lines.tokens, 1)
+        self.guess_loss = float(costs.mean())
+        # A moving mean, which follows the guess as the counts grow. Each line has one vote.
+        usual, now = self.usual_guess_loss, float(self.guess_losses_by_line.mean())
+        self.usual_guess_loss = now if math.isnan(usual) else 0.9 * usual + 0.1 * now
+
+
+def length_correlation(table: dict[str, ndarray]) -> float:
+    """Between the sources and the targets of some lines. NaN if either has one length only."""
+    source, target = table["source_tokens"], table["tokens"]
+    if len(source) < 3 or not (source.std() and target.std()):
+        return math.nan
+    # By logarithms, so that one very long line cannot decide it.
+    return float(np.corrcoef(np.log1p(source), np.log1p(target))[0, 1])

@@ -1,0 +1,137 @@
+"""The rule `bad_lines`."""
+
+from collections.abc import Iterator
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from ...datatypes.lines import Lines
+from ...datatypes.rows import Finding
+from ..evidence import WRECKED_LOSS, suspects_of
+from ..facts import EndOfRun, StepFacts
+from ..rule import Rule, RunContext
+
+
+class _Candidate(NamedTuple):
+    """One of the lines with the highest summed loss so far."""
+
+    summed_loss: float
+    step: int
+    lines: Lines
+    row: int
+    guess_loss: float  # Per token, from the tokens' frequencies alone.
+    usual_loss: float  # The model's, per token, on the median line of that step.
+
+
+class BadLines(Rule):
+    """Fires when a few lines have a summed loss far beyond that of all the others so far.
+
+    A long, correct sentence has a high summed loss too. So a line must also be odd: its target is
+    far too long for its source, or its tokens are rare.
+    """
+
+    name = "bad_lines"
+    title = "Some training lines are garbage"
+    explains = ("spike",)
+    repeats = True
+
+    FEW = 5  # A line is compared with the highest loss that remains after this many.
+    FACTOR = 2.5
+    # It must also cost more than blind guesses at this many ordinary lines would, and more than
+    # this many nats. A converged model finds any hard line far worse than the others.
+    ORDINARY_LINES = 4
+    SMALLEST_LOSS = 25
+    # Where there is no source to compare with, a line is odd if each token costs this many times
+    # the usual.
+    TOKEN_FACTOR = 2
+    # Batches are sorted by length, so the first few do not show what an ordinary line is.
+    FIRST_STEPS = 10
+    MOST_FINDINGS = 20
+
+    def __init__(self, run: RunContext) -> None:
+        super().__init__(run)
+        self._highest: list[_Candidate] = []
+        self._steps_seen = 0
+
+    def after_step(self, facts: StepFacts) -> Iterator[Finding]:
+        lines = facts.get(Lines)
+        if lines is None or not len(lines.target_ids):
+            return
+        self._steps_seen += 1
+        has_news = self._offer(facts.row.step, lines)
+        if self._steps_seen == self.FIRST_STEPS or (
+            has_news and self._steps_seen > self.FIRST_STEPS
+        ):
+            yield from self._judge()
+
+    def on_event(self, step: int, event: object) -> Iterator[Finding]:
+        if isinstance(event, EndOfRun) and 1 < self._steps_seen < self.FIRST_STEPS:
+            yield from self._judge()
+
+    def _offer(self, step: int, lines: Lines) -> bool:
+        """Returns whether a line of this step is among the highest."""
+        kept = 2 * self.FEW + 1
+        lowest = self._highest[-1].summed_loss if len(self._highest) == kept else 0
+        rows = np.flatnonzero(lines.summed_losses > lowest).tolist()
+        if rows:
+            usual, guesses = float(np.nanmedian(lines.losses)), self.run.lines.guess_losses_by_line
+            self._highest += [
+                _Candidate(lines.summed_losses[row], step, lines, row, guesses[row], usual)
+                for row in rows
+            ]
+            self._highest.sort(key=lambda candidate: -candidate.summed_loss)
+            del self._highest[kept:]
+        return bool(rows)
+
+    def _judge(self) -> Iterator[Finding]:
+        if len(self._highest) <= self.FEW:
+            return
+        history, reference = self.run.lines, self._highest[self.FEW].summed_loss
+        blind_guesses = self.ORDINARY_LINES * history.mean_tokens * history.usual_guess_loss
+        limit = max(self.FACTOR * reference, blind_guesses, self.SMALLEST_LOSS)
+        bad = [one for one in self._highest if one.summed_loss > limit and self._oddity(one)]
+        # They leave the list, or the next bad line would be compared with them.
+        self._highest = [one for one in self._highest if not any(one is other for other in bad)]
+        for step in sorted({one.step for one in bad}):
+            new = [one for one in bad if one.step == step and not self._is_known(one)]
+            earlier = sum(finding.rule == self.name for finding in self.run.findings)
+            if new and earlier < self.MOST_FINDINGS:
+                yield self._finding(step, new, reference)
+
+    def _oddity(self, one: _Candidate) -> str:
+        tokens, source_tokens = int(one.lines.tokens[one.row]), one.lines.source_tokens[one.row]
+        if one.usual_loss > WRECKED_LOSS:  # The weights are at fault, and no line.
+            return ""
+        if oddity := self.run.lines.oddity(tokens, int(source_tokens), one.guess_loss):
+            return oddity
+        factor = one.summed_loss / tokens / max(one.usual_loss, self.run.lines.usual_guess_loss / 2)
+        if not source_tokens and factor > self.TOKEN_FACTOR:
+            return f"each of its tokens costs {one.summed_loss / tokens:.3g}, far more than usual"
+        return ""
+
+    def _is_known(self, one: _Candidate) -> bool:
+        """Another finding has named it first, in this epoch or an earlier one."""
+        origin = one.lines.origins[one.row]
+        named = (
+            finding.lines[: None if finding.rule == self.name else 1]
+            for finding in self.run.findings
+        )
+        return origin.line is not None and any(origin == line[:2] for line in chain(*named))
+
+    def _finding(self, step: int, bad: list[_Candidate], reference: float) -> Finding:
+        rows = suspects_of(bad[0].lines)
+        suspects = [rows[one.row] for one in bad]
+        names, noun = self.run.names, self.run.terms.row
+        worst = names.in_a_sentence(suspects[0])
+        more = " onmt-gradlog score finds others like it." if self.run.terms.translates else ""
+        return self.finding(
+            step,
+            suspects[0].origin.corpus or "data",
+            f"The training data has a bad {noun}: {worst}.",
+            f"The summed loss of {worst} is {bad[0].summed_loss:,.0f}, where almost no other "
+            f"{noun} has passed {reference:,.0f}, and {self._oddity(bad[0])}. Mend or remove "
+            f"it.{more}",
+            *names.listing(f"The bad {noun}s of this step", suspects),
+            lines=suspects,
+        )
