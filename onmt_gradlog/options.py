@@ -12,6 +12,7 @@ from .util.messages import nearest
 from .util.text import parse_yaml, read_config
 
 OPEN_ENDED_STEPS = 100_000
+SWITCHES = ("log_gradients", "log_updates", "log_hidden_states")
 
 _BOOLEANS = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
@@ -108,10 +109,13 @@ def _option(default: Any, convert: Callable[[Any], Any], shown: str, meaning: st
 class Options:
     """The checked values of all our options. `for_run` fills the intervals that are None."""
 
+    log_all: bool = _option(
+        False, boolean, "false", "Turn on each of the next three that you have not set to false"
+    )
     log_gradients: bool = _option(False, boolean, "false", "Record `grad` and `applied_grad`")
     log_updates: bool = _option(False, boolean, "false", "Record `update` and `weight`")
     log_hidden_states: bool = _option(
-        False, boolean, "false", "Record `state` and the sampled sentences"
+        False, boolean, "false", "Record `state`, `activation` and the sampled sentences"
     )
     gradlog_dir: str = _option("", path, "`<save_model>_gradlog`", "The run folder")
     gradlog_every: int | None = _option(
@@ -211,7 +215,8 @@ class Options:
 TABLE = {option.name: option.metadata for option in fields(Options)}
 
 NOTHING_ON = (
-    "gradlog is off: set log_gradients, log_updates or log_hidden_states to true to record this run"
+    "gradlog is off: to record this run, set log_all to true, or one of log_gradients, "
+    "log_updates and log_hidden_states"
 )
 
 
@@ -219,6 +224,8 @@ def is_meant_for_us(key: str) -> bool:
     """Whether an unknown key looks like one of ours, misspelt."""
     key = key.lower().replace("-", "_")
     cutoff = 0.72 if key.startswith("log_") else 0.85
+    if nearest(key, TABLE) == "log_all":  # It is so short that log_file would pass for it.
+        cutoff = 0.85
     return key.startswith(("gradlog", "log_grad")) or nearest(key, TABLE, cutoff) is not None
 
 
@@ -268,6 +275,8 @@ def parse_options(given: Mapping[str, Any]) -> Options:
                 values[key] = TABLE[key]["convert"](value)
             except ValueError as error:
                 problems.append(f"{key}: {error}")
+    if values.get("log_all"):
+        values = dict.fromkeys(SWITCHES, True) | values
     options = Options(**values)
     if options.gradlog_stop is not None and options.gradlog_stop < options.gradlog_start:
         problems.append("gradlog_stop: must not come before gradlog_start")

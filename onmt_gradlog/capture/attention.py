@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ..util.autocast import without_autocast_cache
 from ..util.shadow import shadow
@@ -23,18 +24,53 @@ def head_weights(call: ModuleCall) -> Tensor:
     """
     if call.output[1] is not None:
         return call.output[1]
-    module, count = call.module, call.sentences
+    return _run_again(call, slice(call.sentences))
 
-    def first(value: Any) -> Any:
-        return value[:count] if isinstance(value, Tensor) and value.dim() > 2 else value
 
-    masks = {name: first(call.kwargs[name]) for name in _MASKS if name in call.kwargs}
+def head_logits(call: ModuleCall, rows: slice) -> Tensor:
+    """(rows, heads, queries, keys): the scores that enter the softmax, with -inf at masked keys."""
+    with _SoftmaxInput() as softmax:
+        _run_again(call, rows)
+    scores = softmax.scores[-1]
+    # OpenNMT-py masks with -1e18, and Eole with the lowest number of the type.
+    is_masked = scores <= max(-1e18, torch.finfo(scores.dtype).min)
+    return scores.float().masked_fill(is_masked, -torch.inf)
+
+
+def _run_again(call: ModuleCall, rows: slice) -> Tensor:
+    def cut(value: Any) -> Any:
+        has_rows = isinstance(value, Tensor) and value.dim() > 2 and len(value) > 1
+        return value[rows] if has_rows else value
+
+    masks = {name: cut(call.kwargs[name]) for name in _MASKS if name in call.kwargs}
+    kwargs = call.kwargs | masks
+    if _takes_return_attn(call.module):
+        kwargs["return_attn"] = True
     with torch.no_grad(), without_autocast_cache(), ExitStack() as undo:
-        for part in module.modules():
+        for part in call.module.modules():
             undo.enter_context(shadow(part, training=False))
-        return module.forward(
-            *map(first, call.args), **call.kwargs | masks | {"return_attn": True}
-        )[1]
+            if hasattr(part, "maybe_ckpt"):  # Checkpointing warns in a pass without gradients.
+                undo.enter_context(shadow(part, maybe_ckpt=lambda layer, given: layer(given)))
+        return call.module.forward(*map(cut, call.args), **kwargs)[1]
+
+
+class _SoftmaxInput(TorchFunctionMode):
+    """Inside, it notes what each softmax is given, however the model calls it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.scores: list[Tensor] = []
+
+    def __torch_function__(
+        self, function: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function in (nn.functional.softmax, torch.softmax, Tensor.softmax):
+            self.scores.append(args[0])
+        return function(*args, **kwargs or {})
+
+
+def _takes_return_attn(module: nn.Module) -> bool:
+    return "return_attn" in inspect.signature(module.forward).parameters
 
 
 @contextmanager
@@ -46,7 +82,7 @@ def unfused(attentions: Iterable[nn.Module]) -> Iterator[None]:
 
     with ExitStack() as hooks:
         for module in attentions:
-            if "return_attn" in inspect.signature(module.forward).parameters:
+            if _takes_return_attn(module):
                 hook = module.register_forward_pre_hook(ask_for_weights, with_kwargs=True)
                 hooks.enter_context(hook)
         yield

@@ -104,6 +104,14 @@ class FinalState(NamedTuple):
         return [key for key in outputs if key.layer == outputs[-1].layer]
 
 
+class InnerLayer(NamedTuple):
+    """A part of a Transformer's layer, such as `decoder.l0.cross_attention`."""
+
+    name: str
+    side: str
+    module: nn.Module
+
+
 @dataclass
 class Layout:
     """All the places in one model where a state can be seen."""
@@ -111,9 +119,13 @@ class Layout:
     parts: list[Recurrent | Signal | FinalState] = field(default_factory=list)
     # What this model cannot offer, in words for the log.
     gaps: list[str] = field(default_factory=list)
-    # The modules of multi-head attention, and the table that gives the source's word vectors.
-    attentions: list[nn.Module] = field(default_factory=list)
-    word_vectors: Site | None = None
+    attention_layers: list[InnerLayer] = field(default_factory=list)  # Those with heads.
+    feed_forward_layers: list[InnerLayer] = field(default_factory=list)
+    word_vectors: Site | None = None  # The table that gives the source's.
+
+    @property
+    def attentions(self) -> list[nn.Module]:
+        return [layer.module for layer in self.attention_layers]
 
     def offered(self, heads: bool = False, has_targets: bool = True) -> list[StateKey]:
         """Without targets only the encoder runs, and there is no loss to give gradients."""

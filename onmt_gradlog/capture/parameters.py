@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from ..datatypes.layers import layer_of
 from ..util.globs import matches, unmatched
+from ..util.shards import is_sharded
 from .cells import cell_type
 
 # For each group, the beginnings of its parameters' names.
@@ -74,6 +75,7 @@ class Parameters:
 
         self._lazy = [tensor for tensor in tensors.values() if is_lazy(tensor)]
         self.tensors = {name: tensor for name, tensor in tensors.items() if not is_lazy(tensor)}
+        self.is_sharded = any(map(is_sharded, self.tensors.values()))
         ids = set(self._held)
         self.optimized = {name: p for name, p in self.tensors.items() if id(p) in ids}
         self.layers: dict[str, list[str]] = {}

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from numpy import ndarray
+import numpy as np
+from numpy import ndarray
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,17 @@ UPDATE = Kind("update", ("norm", *_BASIC, "ratio", "cosine_grad"), ("norm", "rat
 WEIGHT = Kind("weight", ("norm", *_BASIC), ("norm",))
 STATE = Kind("state", ("rms", *_BASIC, *_OF_STATES), ("rms", *_OF_STATES))
 PROBE = Kind("probe", STATE.columns, STATE.curves)
+PROBE_LOSS = Kind("probe_loss", ("loss",))
+_OF_ACTIVATIONS = ("rms", "max", "entropy", "max_logit", "dead_fraction", "log_z")
+ACTIVATION = Kind("activation", _OF_ACTIVATIONS, _OF_ACTIVATIONS)
+# In a trace of several checkpoints, the weights also have a distance from the first.
+TRACED_WEIGHT = Kind(WEIGHT.name, (*WEIGHT.columns, "distance"), (*WEIGHT.curves, "distance"))
 
 # A reader may ask any run for these. It finds other kinds by the headers of their tables.
-DOCUMENTED_KINDS = {kind.name: kind for kind in (GRAD, APPLIED_GRAD, UPDATE, WEIGHT, STATE, PROBE)}
+DOCUMENTED_KINDS = {
+    kind.name: kind
+    for kind in (GRAD, APPLIED_GRAD, UPDATE, TRACED_WEIGHT, STATE, PROBE, PROBE_LOSS, ACTIVATION)
+}
 PARAMETER_KINDS = (GRAD.name, APPLIED_GRAD.name, UPDATE.name, WEIGHT.name)
 SENTENCE_SOURCES = ("batch", "probe")
 LEVELS = ("group", "parameter", "slice", "state", "layer")
@@ -58,6 +67,15 @@ class Measurement:
     rows: tuple[tuple[str, str], ...] = ()  # The level and name of each thing measured.
     stats: dict[str, ndarray] = field(default_factory=dict)
     histograms: Histograms | None = None
+
+    @classmethod
+    def of(cls, kind: Kind, level: str, stats: Mapping[str, Mapping[str, float]]) -> Measurement:
+        """From the statistics of each name, such as `{"generator": {"log_z": 3.1}}`."""
+        columns = {
+            column: np.array([of_name.get(column, math.nan) for of_name in stats.values()])
+            for column in kind.columns
+        }
+        return cls(kind, tuple((level, name) for name in stats), columns)
 
     def values(self, stat: str, level: str) -> dict[str, float]:
         """This statistic by name, for the rows of one level that have it."""

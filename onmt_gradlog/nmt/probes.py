@@ -4,9 +4,9 @@ import time
 from collections.abc import Mapping, Sequence
 
 from ..analysis.adapter_protocol import Adapter, Example
-from ..analysis.evaluation import Evaluator
+from ..analysis.evaluation import Evaluator, Totals
 from ..analysis.examples import Corpus, InPieces, Text, Tokenizer, windows
-from ..datatypes.measurements import PROBE
+from ..datatypes.measurements import PROBE, PROBE_LOSS, Measurement
 from ..datatypes.outputs import SentenceStates
 from ..datatypes.states import StateKey
 from ..errors import UsageError
@@ -23,7 +23,7 @@ class Probes(Quantity):
     """Runs the probe files through the model at each state step, before the weights move."""
 
     name = "probes"
-    kinds = (PROBE,)
+    kinds = (PROBE, PROBE_LOSS)
     switch = "gradlog_probe_src"
     intervals = ("states",)
 
@@ -54,7 +54,8 @@ class Probes(Quantity):
     def on_gradients(self, step: StepContext) -> Outputs:
         started, is_first = time.perf_counter(), self._bytes is None
         pool, flow = StatePool(self.setup.parameters.device), FlowPool()
-        self._bytes = 0
+        self._bytes, totals = 0, Totals()
+        self._evaluator.totals = totals
         for window in windows(self.examples, _WINDOW):
             if self._has_targets:
                 flow.add(self._evaluator.last_word_gradients(window))
@@ -64,6 +65,9 @@ class Probes(Quantity):
             yield SentenceStates("probe", sentences, start=window[0].line - 1)
         yield pool.measurement(PROBE)
         yield flow.flow()
+        if totals.tokens:
+            loss = step.overview["probe_loss"] = totals.loss / totals.tokens
+            yield Measurement.of(PROBE_LOSS, "group", {"model": {"loss": loss}})
         if is_first:
             self._log_time(time.perf_counter() - started)
 

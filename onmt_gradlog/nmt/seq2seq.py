@@ -13,6 +13,7 @@ from ..capture.attention import head_weights
 from ..capture.cells import obstacle
 from ..capture.layout import (
     FinalState,
+    InnerLayer,
     Layout,
     ModuleCall,
     Recurrent,
@@ -124,10 +125,16 @@ def _add_transformer(layout: Layout, side: str, blocks: nn.ModuleList) -> Site |
             module: Any = getattr(block, attribute, None)
             if hasattr(module, "linear_query"):  # Average attention has no heads.
                 site = sites[attribute] = Site(module, head_weights)
-                layout.attentions.append(module)
+                layout.attention_layers.append(
+                    InnerLayer(f"{side}.l{layer}.{signal}", side, module)
+                )
                 for head in range(getattr(module, "head_count", None) or module.heads):
                     key = StateKey(side, signal, _ROWS[side], columns, layer, head=head)
                     layout.parts.append(Signal(key, site, _head(head)))
+        if module := getattr(block, "feed_forward", None) or getattr(block, "mlp", None):
+            layout.feed_forward_layers.append(
+                InnerLayer(f"{side}.l{layer}.feed_forward", side, module)
+            )
     return sites.get("context_attn")
 
 

@@ -21,6 +21,7 @@ from ..training.recorder import Recorder
 from ..util.messages import describe_error, logger
 from ..util.shadow import shadow
 from .accumulation import Accumulation, StepWork
+from .activations import Activations
 from .batch_states import BatchStates
 from .checkpointing import Checkpointing
 from .corpus_text import CorpusText
@@ -153,6 +154,7 @@ class Session:
         if self._host.sees_states:
             selection = Selection(layout, keys)
             recorder.add(BatchStates(recorder.setup, selection, adapter.vocabulary, self._passes))
+            recorder.add(Activations(recorder.setup, adapter, self._passes))
         if options.gradlog_probe_src:
             recorder.add(Probes(recorder.setup, adapter, keys, recorder.last_step))
         if options.gradlog_heads and not layout.attentions:

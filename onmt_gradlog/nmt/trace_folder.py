@@ -6,14 +6,13 @@ from pathlib import Path
 from tqdm import tqdm
 
 from ..analysis.adapter_protocol import Loaded
-from ..datatypes.measurements import STATE, WEIGHT
+from ..datatypes.measurements import STATE, Measurement
 from ..datatypes.outputs import SentenceStates
 from ..datatypes.rows import StepRow
 from ..diagnose.facts import StepFacts
 from ..diagnose.rule import RunContext
 from ..errors import UsageError
 from ..measure.state_pools import StatePool
-from ..measure.statistics import summarize
 from ..options import Options
 from ..store import launches
 from ..store.folder import TRANSLATIONS, whole_or_absent
@@ -30,6 +29,7 @@ from ..training.schedule import Due, Schedule
 from ..training.selected_parameters import SelectedParameters
 from ..util.ranks import Ranks
 from .tracing import Request, Tracer
+from .weight_distances import WeightDistances
 
 
 def trace_to_folder(
@@ -51,12 +51,13 @@ def trace_to_folder(
         by_step[loaded.step] = path
         if not (lines := Tracer(loaded, request).count_lines()):
             raise UsageError(f"{request.corpus.src.name} is empty")
+    distances = WeightDistances() if len(by_step) > 1 else None
     with tqdm(total=lines * len(by_step), unit="line", desc="tracing") as progress:
         for index, (_, path) in enumerate(sorted(by_step.items())):
             if loaded is None or len(by_step) > 1:
                 loaded = None
                 loaded = load(path)
-            _write_step(loaded, path, request, output, index > 0, progress.update)
+            _write_step(loaded, path, request, output, index > 0, distances, progress.update)
     return lines
 
 
@@ -66,6 +67,7 @@ def _write_step(
     request: Request,
     output: str,
     continues: bool,
+    distances: WeightDistances | None,
     advance: Callable[[int], object],
 ) -> None:
     tracer = Tracer(loaded, request)
@@ -84,7 +86,10 @@ def _write_step(
     diagnosis = Diagnosis(run, destination, boundary)
     diagnosis.start()
     try:
-        facts = _measure(measuring, setup, loaded.step)
+        weights = (distances or WeightDistances()).measurement(setup, bool(distances))
+        facts = _measure(measuring, loaded.step, weights)
+        if distances:
+            destination.write(lambda writer: writer.write(loaded.step, weights))
         diagnosis.on_checkpoint(facts)
         overview = {"loss": facts.row.loss, "grad_norm": facts.row.grad_norm}
         destination.write(lambda writer: writer.write_step(facts.row, overview))
@@ -98,7 +103,7 @@ def _write_step(
         destination.close()
 
 
-def _measure(measuring: Measuring, setup: Setup, step_number: int) -> StepFacts:
+def _measure(measuring: Measuring, step_number: int, weights: Measurement) -> StepFacts:
     """A checkpoint is like a skipped step: it has gradients, and makes no update."""
     row = StepRow(step_number, site="accumulated", skipped=True)
     step = StepContext(row, Due(True, True, True, True), Passes(), gradients={})
@@ -109,12 +114,8 @@ def _measure(measuring: Measuring, setup: Setup, step_number: int) -> StepFacts:
     norms = step.norms or checked_norms(step.gradients)
     if step.gradients and not norms.nonfinite.any():
         row.grad_norm = norms.total
-    weights = setup.parameters.tensors
-    of_weights = setup.selected.rows(weights).measurement(
-        WEIGHT, summarize(list(weights.values())), statistics=True
-    )
     by_name = dict(zip(step.gradients, norms.values.tolist(), strict=True))
-    return StepFacts(row, by_name, [*step.observations, of_weights])
+    return StepFacts(row, by_name, [*step.observations, weights])
 
 
 class _TracedSentences(Quantity):

@@ -18,7 +18,7 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import masked_crc32c
 
-from ..datatypes.measurements import Histograms, Measurement
+from ..datatypes.measurements import PARAMETER_KINDS, Histograms, Measurement
 from ..datatypes.rows import Finding, StepRow
 
 # Field numbers: Event.summary, Summary.value, Value.histo, and HistogramProto's two arrays.
@@ -63,7 +63,12 @@ def curves(measurement: Measurement) -> bytes:
     stats = {
         f"{kind.name}_{s}": measurement.stats[s] for s in kind.curves if s in measurement.stats
     }
-    return _scalars(tuple(stats), measurement.rows, np.array(list(stats.values())))
+    values = np.array(list(stats.values())).reshape(len(stats), len(measurement.rows))
+    if (
+        kind.name in PARAMETER_KINDS
+    ):  # Their layers get no curve, since one may be named as a group.
+        values[:, [level == "layer" for level, _ in measurement.rows]] = np.nan
+    return _scalars(tuple(stats), measurement.rows, values)
 
 
 def histograms(kind: str, found: Histograms) -> bytes:
@@ -115,8 +120,7 @@ def _template(
 
     Returns the encoded summary, which values it holds, and the places of their bytes.
     """
-    has_tag = np.array([level != "layer" for level, _ in rows], bool)  # It may be a group's name.
-    shown = ~np.frombuffer(absent, bool).reshape(len(sections), len(rows)) & has_tag
+    shown = ~np.frombuffer(absent, bool).reshape(len(sections), len(rows))
     tags = [f"{sections[section]}/{rows[row][1]}" for section, row in np.argwhere(shown)]
     entries = [
         Summary(value=[Summary.Value(tag=tag, simple_value=0)]).SerializeToString() for tag in tags

@@ -2,7 +2,7 @@
 
 import difflib
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 # Below OpenNMT's logger, so that our lines reach its console and its `log_file`.
 logger = logging.getLogger("onmt.gradlog")
@@ -67,3 +67,8 @@ def counted(number: int, noun: str) -> str:
 
 def as_sentence(clause: str) -> str:
     return f"{clause[0].upper()}{clause[1:]}."
+
+
+def in_words(items: Sequence[str]) -> str:
+    """Such as "a, b and c"."""
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))

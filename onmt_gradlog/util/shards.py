@@ -1,0 +1,27 @@
+"""Tensors that `fully_shard` has cut into one block of rows for each rank."""
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "_local_tensor")
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's block, which may be empty. Any other tensor is returned as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def first_row(tensor: Any) -> int:
+    """Where this rank's block begins. The blocks are as `torch.chunk` cuts them."""
+    mesh = tensor.device_mesh
+    return min(len(tensor), mesh.get_local_rank() * math.ceil(len(tensor) / mesh.size()))
+
+
+def is_cut_by_rows(tensor: Any, ranks: int) -> bool:
+    """Whether the blocks of all the ranks, one after another, are the whole tensor."""
+    placements = tensor.placements
+    return len(placements) == 1 and placements[0].is_shard(0) and tensor.device_mesh.size() == ranks
