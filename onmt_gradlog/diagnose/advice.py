@@ -16,6 +16,9 @@ class Advice:
     def value(self, option: str) -> Any:
         return self._config.get(option)
 
+    def has(self, option: str) -> bool:
+        return option in self._config
+
     def setting(self, option: str) -> str:
         """Such as "dropout: 0.1"."""
         return f"{option}: {_shown(self.value(option))}"
@@ -24,6 +27,14 @@ class Advice:
         """Such as "raise dropout from 0.1"."""
         value = self.value(option)
         return f"{verb} {option}" if value is None else f"{verb} {option} from {_shown(value)}"
+
+    def rate_settings(self) -> str:
+        """The options that set the learning rate, with their values."""
+        terms = self._terms
+        options = [terms.learning_rate, *terms.schedule]
+        if self.value("decay_method") not in (None, "none"):  # Then the others are not read.
+            options = [terms.learning_rate, "decay_method", terms.warm_up]
+        return ", ".join(self.setting(one) for one in options if self.value(one) is not None)
 
     def lower_rate(self) -> str:
         return self.change("lower", self._terms.learning_rate)

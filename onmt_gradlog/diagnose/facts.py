@@ -31,7 +31,7 @@ class StepFacts:
     def values(self, kind: Kind, stat: str, level: str) -> dict[str, float] | None:
         """One statistic by name, or None if this step did not sample that kind."""
         for observation in self.observations:
-            if isinstance(observation, Measurement) and observation.kind is kind:
+            if isinstance(observation, Measurement) and observation.kind.name == kind.name:
                 return observation.values(stat, level) if observation.rows else None
         return None
 
@@ -47,6 +47,57 @@ class AttentionPeaks(NamedTuple):
     """The peaks of the sampled sentences whose attention is spread the most, lowest first."""
 
     peaks: Sequence[AttentionPeak]
+
+
+class AttentionSpread(NamedTuple):
+    """For each attention layer, the entropy that it would have with equal weights on all keys."""
+
+    widest_entropies: Mapping[str, float]
+
+
+class DeadUnits(NamedTuple):
+    """For each layer, the share of its units that were always zero, and the number of tokens."""
+
+    layers: Mapping[str, tuple[float, int]]
+
+
+class Wiring(NamedTuple):
+    """What the model's predictions depend on. A field is None where it could not be tested.
+
+    Each is a ratio, and is 0 if there is no dependence at all.
+    """
+
+    # The gradient at target tokens after the predicted ones, over that at those before them.
+    on_later_targets: float | None = None
+    # The gradient of one row's loss at the other rows, over that at the row itself.
+    on_other_rows: float | None = None
+    # The change when two source tokens swap places, over that when one replaces the other.
+    on_source_order: float | None = None
+
+
+class UpdateMargin(NamedTuple):
+    """How many times larger a step's update could have been, and still lowered its batch's loss."""
+
+    factor: float  # 0 if even a small part of it raised the loss.
+
+
+class UnclearedGradient(NamedTuple):
+    """This parameter still had the last step's gradient when the next backward pass began."""
+
+    parameter: str
+
+
+class InEvalMode(NamedTuple):
+    """Modules with dropout that are in eval mode at this step, and were not before."""
+
+    modules: Sequence[str]
+
+
+class UnequalWeights(NamedTuple):
+    """The parameter whose norm differs the most between the ranks, and its norm on each."""
+
+    parameter: str
+    norms: Sequence[float]
 
 
 class UnknownWords(NamedTuple):

@@ -44,6 +44,16 @@ class Progress:
         first = min(round(start * count), count - 1)
         return _joined(self._blocks[first : max(first + 1, round(stop * count))])
 
+    @property
+    def is_poor(self) -> bool:
+        """Whether the model's loss is lately over half that of a guess, or of its own start."""
+        if not self._blocks:
+            return False
+        late = self.part(0.85, 1)
+        if math.isfinite(late.over_guess):
+            return late.over_guess > 0.5
+        return late.loss > 0.5 * self.part(0, 0.02).loss > 0
+
     def late_gain(self) -> float:
         """By what share the loss fell from the third quarter of the run to the fourth."""
         third, fourth = self.part(0.5, 0.75), self.part(0.75, 1)

@@ -13,6 +13,14 @@ from .facts import StepFacts
 from .line_history import LineHistory
 from .line_names import LineNames
 from .progress import Progress
+from .validations import Validations
+
+# What is seen in a model whose steps have been too large, for the rules that find a cause of that.
+EFFECTS_OF_LARGE_STEPS = (
+    *("nonfinite", "scale_collapse", "norm_overflow", "spike", "always_clipped", "not_learning"),
+    *("attention_saturated", "activations_growing", "attention_collapse", "saturated_gates"),
+    *("dead_units", "vanishing", "no_gradient", "source_ignored"),
+)
 
 
 class RunContext:
@@ -28,6 +36,7 @@ class RunContext:
         self.trained: Sequence[str] = ()  # Those that are trainable, and that the optimizer holds.
         self.lines = LineHistory()
         self.progress = Progress()  # Of this launch.
+        self.validations = Validations()
         self.findings: list[Finding] = []  # So far, with those of the launches that we continue.
         # The types of observation that a rule has asked for. A quantity removes what it delivers.
         self.requests: set[type] = set()
@@ -40,6 +49,7 @@ class RunContext:
         can_compare = history.guess_loss > 0.1
         over_guess = history.model_loss / history.guess_loss if can_compare else math.nan
         self.progress.add(row.step, row.loss, over_guess)
+        self.validations.add_step(row.loss, row.learning_rate)
 
     def size_of(self, parameter: str) -> int:
         return math.prod(self.shapes[parameter])

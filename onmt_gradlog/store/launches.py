@@ -33,6 +33,7 @@ def describe(
         "options": for_json(vars(options)) if options else {},
         "config": for_json(config),
         "parameters": parameters,
+        "terms": for_json(vars(trainer.terms)),
     }
 
 

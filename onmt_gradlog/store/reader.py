@@ -6,7 +6,7 @@ import operator
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,7 @@ import pandas as pd
 from ..datatypes.measurements import DOCUMENTED_KINDS, LEVELS, PARAMETER_KINDS, SENTENCE_SOURCES
 from ..datatypes.rows import Finding
 from ..datatypes.states import Origin, Sentence
+from ..diagnose.verdict import verdict
 from ..errors import NotRecorded, UsageError
 from ..options import globs
 from ..util.globs import matches
@@ -30,6 +31,7 @@ from . import (
     tables,
     tensor_files,
 )
+from .checks import nothing_found
 from .launches import Launch
 
 if TYPE_CHECKING:
@@ -194,6 +196,19 @@ class Run:
     def findings(self) -> list[Finding]:
         """In the order of their steps."""
         return findings.read(self._launches() or launches.every_launch(self.path)[-1:])
+
+    def verdict(self) -> str:
+        """One or two sentences that name the likeliest cause of trouble, or say what was checked.
+
+        Example:
+            >>> run.verdict()
+            'The training data has a bad line: line 4021 of train.en and train.de.'
+        """
+        shown = self._launches()
+        steps = len(read_table(shown, "steps", ["step"]))
+        has_lines = any(row.tokens.any() for row in islice(lines_by_step(self), 1))
+        checked = nothing_found(self.info, steps, has_lines, has_scores=len(self.validation()) > 2)
+        return verdict(self.findings(), checked)
 
     def _launches(self) -> list[Launch]:
         return launches.history(launches.every_launch(self.path))

@@ -14,6 +14,7 @@ from ..datatypes.measurements import Kind, Measurement
 from ..datatypes.rows import StepRow
 from ..measure.summaries import Norms, Summaries
 from ..options import Options
+from ..util.ranks import Ranks
 from .schedule import Due, Interval, Schedule
 from .selected_parameters import SelectedParameters
 
@@ -34,6 +35,7 @@ class Setup:
     schedule: Schedule
     # The types of observation that a rule has asked for. A quantity removes what it delivers.
     requests: set[type] = field(default_factory=set)
+    ranks: Ranks = field(default_factory=Ranks)
 
 
 @dataclass
@@ -142,3 +144,6 @@ class Quantity:
     def measurements(self, step: StepContext) -> Outputs:
         """Called last, on the writing rank, when `step.summaries` cover the whole model."""
         return ()
+
+    def close(self) -> None:
+        """Called when the launch ends, to remove any hook that outlasts a step."""

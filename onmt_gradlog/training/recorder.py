@@ -74,7 +74,7 @@ class Recorder:
         selected = SelectedParameters(parameters, options)
         if not selected.names:
             logger.warning("gradlog_exclude leaves no parameter: only groups are recorded")
-        self.setup = Setup(options, parameters, selected, self.schedule, self._run.requests)
+        self.setup = Setup(options, parameters, selected, self.schedule, self._run.requests, ranks)
         for quantity in QUANTITIES:
             self.add(quantity(self.setup))
         self._tools = StepTools(
@@ -101,7 +101,7 @@ class Recorder:
 
     def join(self, ranks: Ranks, is_writer: bool) -> None:
         """For an adapter that learns only at its first step which ranks step together."""
-        self._tools.ranks = self.edits.ranks = ranks
+        self._tools.ranks = self.edits.ranks = self.setup.ranks = ranks
         self._destination.is_writer = is_writer
 
     def open(self, continues: Callable[[Path], bool], tensorboard_dir: str | None = None) -> None:
@@ -142,6 +142,7 @@ class Recorder:
 
     def validated(self, step: int, metrics: Mapping[str, float]) -> None:
         self.write("validation", lambda writer: writer.write_validation(step, metrics))
+        self._run.validations.add(step, metrics)
         self.notice(step, Validation(metrics))
 
     def write(self, what: str, action: Callable[[RunWriter], object]) -> None:
@@ -153,6 +154,8 @@ class Recorder:
 
     def close(self) -> None:
         self.notice(self.last_step, EndOfRun())
+        for quantity in self._measuring.quantities:
+            self.boundary.attempt(quantity.name, quantity.close)
         self.sync()
         self.boundary.attempt("the end of the run", self._destination.close)
 

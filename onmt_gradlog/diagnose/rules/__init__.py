@@ -1,21 +1,32 @@
 """Every rule. To add one, write its file and list its class here."""
 
 from ..rule import Rule
+from .activations_growing import ActivationsGrowing
 from .always_clipped import AlwaysClipped
 from .attention_collapse import AttentionCollapse
+from .attention_saturated import AttentionSaturated
 from .bad_lines import BadLines
 from .batch_dropped import BatchDropped
+from .dead_units import DeadLayer
 from .diverging import Diverging
+from .eval_mode import EvalMode
 from .exploding import Exploding
+from .future_leak import FutureLeak
 from .misaligned import Misaligned
 from .no_gradient import NoGradient
 from .nonfinite import NonFinite
 from .norm_overflow import NormOverflow
+from .not_learning import NotLearning
 from .not_optimized import NotOptimized
+from .order_ignored import OrderIgnored
+from .overfitting import Overfitting
+from .ranks_differ import RanksDiffer
+from .rows_mixed import RowsMixed
 from .saturated_gates import SaturatedGates
 from .scale_collapse import ScaleCollapse
 from .source_ignored import SourceIgnored
 from .spike import Spike
+from .stale_gradients import StaleGradients
 from .target_copies_source import TargetCopiesSource
 from .unknown_tokens import UnknownTokens
 from .update_too_large import UpdateTooLarge
@@ -27,6 +38,12 @@ RULES: tuple[type[Rule], ...] = (
     TargetCopiesSource,
     UnknownTokens,
     Misaligned,
+    RowsMixed,
+    FutureLeak,
+    OrderIgnored,
+    StaleGradients,
+    RanksDiffer,
+    EvalMode,
     NotOptimized,
     BatchDropped,
     Exploding,
@@ -35,13 +52,18 @@ RULES: tuple[type[Rule], ...] = (
     ScaleCollapse,
     NormOverflow,
     Diverging,
-    SourceIgnored,
-    Spike,
-    BadLines,
+    AttentionSaturated,
+    ActivationsGrowing,
+    SaturatedGates,
+    DeadLayer,
     NoGradient,
+    NotLearning,
+    SourceIgnored,
+    BadLines,
+    Spike,
+    Overfitting,
     AlwaysClipped,
     UpdateTooSmall,
-    SaturatedGates,
     AttentionCollapse,
     Vanishing,
 )

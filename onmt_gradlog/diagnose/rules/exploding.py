@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ...datatypes.rows import Finding, StepRow
 from ...util.messages import as_sentence
 from ..facts import StepFacts
-from ..rule import Rule, RunContext
+from ..rule import EFFECTS_OF_LARGE_STEPS, Rule, RunContext
 
 
 class Exploding(Rule):
@@ -14,6 +14,7 @@ class Exploding(Rule):
 
     name = "exploding"
     title = "The first gradient exploded"
+    explains = (*EFFECTS_OF_LARGE_STEPS, "diverging", "update_too_large")
 
     LARGEST_RMS = 1000
 

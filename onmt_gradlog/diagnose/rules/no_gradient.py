@@ -14,6 +14,7 @@ class NoGradient(Rule):
 
     name = "no_gradient"
     title = "Some parameters get no gradient"
+    explains = ("source_ignored", "not_learning", "vanishing")
 
     STEPS = 10
     # For a run that ends sooner. Weights that start at zero, as in LoRA, silence a first step.

@@ -18,6 +18,7 @@ class NonFinite(Rule):
 
     name = "nonfinite"
     title = "A value became NaN or infinite"
+    explains = ("scale_collapse", "diverging", "spike")
     repeats = True
 
     ALARMS: tuple[Alarm, ...] = (Alarm.NEW_FAULT, Alarm.TOO_MANY_SKIPS)

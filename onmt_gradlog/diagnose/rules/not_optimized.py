@@ -13,6 +13,7 @@ class NotOptimized(Rule):
 
     name = "not_optimized"
     title = "Some parameters are never trained"
+    explains = ("not_learning", "no_gradient")
 
     def on_event(self, step: int, event: object) -> Iterator[Finding]:
         if not isinstance(event, UntrainedParameters):

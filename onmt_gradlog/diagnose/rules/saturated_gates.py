@@ -16,6 +16,13 @@ class SaturatedGates(Rule):
 
     name = "saturated_gates"
     title = "An RNN's gates are saturated"
+    explains = (
+        "vanishing",
+        "attention_collapse",
+        "not_learning",
+        "source_ignored",
+        "always_clipped",
+    )
 
     SHARE = 0.95
     PATIENCE = 3

@@ -6,7 +6,7 @@ from ...datatypes.measurements import UPDATE
 from ...datatypes.rows import Finding
 from ...util.messages import as_sentence
 from ..facts import StepFacts
-from ..rule import Rule, RunContext
+from ..rule import EFFECTS_OF_LARGE_STEPS, Rule, RunContext
 from ..streaks import Streak
 
 
@@ -18,6 +18,7 @@ class UpdateTooLarge(Rule):
 
     name = "update_too_large"
     title = "One update erased the weights"
+    explains = (*EFFECTS_OF_LARGE_STEPS, "diverging", "bad_lines")
 
     LARGEST_RATIO = 10  # The level that Amazon SageMaker Debugger uses.
 

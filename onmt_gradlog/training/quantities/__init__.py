@@ -3,9 +3,14 @@
 from ..quantity import Quantity
 from .cosines import Cosines
 from .gradients import Gradients
+from .module_modes import ModeCheck
+from .rank_weights import RankCheck
 from .source_gains import SourceCheck
 from .training_lines import TrainingLines
+from .uncleared_gradients import ClearingCheck
+from .update_margin import UpdateTrial
 from .updates import Updates
+from .wiring_check import WiringCheck
 
 # Each event reaches them in this order, so one may use what an earlier one has left in the step.
 QUANTITIES: tuple[type[Quantity], ...] = (
@@ -13,5 +18,10 @@ QUANTITIES: tuple[type[Quantity], ...] = (
     Gradients,
     Updates,
     Cosines,
+    WiringCheck,
     SourceCheck,
+    UpdateTrial,
+    ClearingCheck,
+    ModeCheck,
+    RankCheck,
 )

@@ -1,0 +1,32 @@
+"""The rule `future_leak`."""
+
+from collections.abc import Iterator
+
+from ...datatypes.rows import Finding
+from ..facts import StepFacts, Wiring
+from ..rule import Rule
+
+
+class FutureLeak(Rule):
+    """Fires when the prediction at a target position depends on later target tokens."""
+
+    name = "future_leak"
+    title = "The decoder sees the words that it must predict"
+    explains = ("source_ignored", "attention_saturated", "attention_collapse", "overfitting")
+
+    SMALLEST_RATIO = 1e-6  # With a causal mask, the ratio is exactly 0.
+
+    def after_step(self, facts: StepFacts) -> Iterator[Finding]:
+        ratio = (facts.get(Wiring) or Wiring()).on_later_targets
+        if ratio is not None and ratio > self.SMALLEST_RATIO:
+            yield self.finding(
+                facts.row.step,
+                "model",
+                "The model can see later target tokens, so it learns to read the answer and not to "
+                "predict it.",
+                "The loss of the first half of each target depends on the tokens of the second "
+                f"half: the gradient there is {ratio:.2g} times that of the first half, and should "
+                "be 0. The training loss will look good, but generation will fail. Give the "
+                "decoder's self-attention a causal mask, and make no RNN or convolution over the "
+                "target look ahead.",
+            )

@@ -1,0 +1,40 @@
+"""The rule `order_ignored`."""
+
+from collections.abc import Iterator
+
+from ...datatypes.rows import Finding
+from ..facts import StepFacts, Wiring
+from ..rule import Rule
+
+
+class OrderIgnored(Rule):
+    """Fires when swapping two source tokens changes no prediction of a Transformer."""
+
+    name = "order_ignored"
+    title = "The model cannot see the order of the source"
+    explains = ("overfitting", "not_learning")
+
+    LARGEST_RATIO = 2e-4  # Rounding gives about 1e-5, and positions 0.1 or more.
+
+    def after_step(self, facts: StepFacts) -> Iterator[Finding]:
+        ratio = (facts.get(Wiring) or Wiring()).on_source_order
+        # Relative positions act through the attention weights, which start out nearly equal.
+        has_positions = any(
+            map(self.advice.value, ("max_relative_positions", "position_encoding_type"))
+        )
+        if ratio is None or ratio > self.LARGEST_RATIO or has_positions:
+            return
+        if self.advice.has("position_encoding_type"):
+            key, cure = "position_encoding_type", "Set position_encoding_type, which is now null."
+        elif self.advice.has("position_encoding"):
+            key = "position_encoding"
+            cure = f"Set position_encoding: true (now {self.advice.setting(key)})."
+        else:
+            key, cure = "a position encoding", "Add a position encoding to the word vectors."
+        yield self.finding(
+            facts.row.step,
+            "encoder",
+            f"The model cannot see the order of the source tokens, because {key} is missing.",
+            "When two source tokens swap places, no prediction changes, so the encoder reads each "
+            f"sentence as a bag of words. {cure}",
+        )

@@ -1,0 +1,64 @@
+"""From all the findings of a run to its likeliest cause."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..datatypes.rows import Finding
+from ..util.messages import counted, printable
+from .rules import RULES
+
+_RULES = {rule.name: rule for rule in RULES}
+
+
+class Problem(NamedTuple):
+    """A finding, with those that are its effects or that repeat it."""
+
+    cause: Finding
+    effects: list[Finding]
+
+
+def title_of(finding: Finding) -> str:
+    """A later release may know a rule that this one does not."""
+    return _RULES[finding.rule].title if finding.rule in _RULES else finding.rule
+
+
+def problems(findings: Sequence[Finding]) -> list[Problem]:
+    """The likeliest cause of the run's trouble comes first."""
+    places = {name: place for place, name in enumerate(_RULES)}
+    in_order = sorted(findings, key=lambda one: (places.get(one.rule, len(places)), one.step))
+    causes = [one for one in in_order if not any(_explains(other, one) for other in in_order)]
+    found: list[Problem] = []
+    for finding in [*causes, *(one for one in in_order if one not in causes)]:
+        for cause, effects in found:
+            repeats = (finding.rule, finding.name) == (cause.rule, cause.name)
+            if repeats or any(_explains(earlier, finding) for earlier in (cause, *effects)):
+                effects.append(finding)
+                break
+        else:
+            found.append(Problem(finding, []))
+    return [Problem(cause, sorted(effects, key=lambda one: one.step)) for cause, effects in found]
+
+
+def verdict(findings: Sequence[Finding], checked: str) -> str:
+    """`checked` is the sentence for a run without findings."""
+    found = problems(findings)
+    if not found:
+        return checked
+    cause = found[0].cause
+    text = cause.summary or f"{title_of(cause)}, at step {cause.step:,} ({cause.name})."
+    if len(found) > 1:
+        verb = "is" if len(found) == 2 else "are"
+        text += f" There {verb} also {counted(len(found) - 1, 'other problem')}."
+    return printable(text)
+
+
+def _explains(cause: Finding, effect: Finding) -> bool:
+    """A fault that lasts may be found after its effects. One that is a moment cannot be."""
+    rule = _RULES.get(cause.rule)
+    if rule is None or effect.rule not in rule.explains:
+        return False
+    if not rule.repeats:
+        return True
+    if effect.rule == "spike":  # Each spike has a cause of its own.
+        return effect.step == cause.step
+    return effect.step >= cause.step
