@@ -11,18 +11,28 @@ CASES = ("defaults", "statistics", "histograms", "states", "tensorboardX", "wand
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="benchmarks/run.sh", description="What recording costs.")
+    parser = argparse.ArgumentParser(
+        prog="benchmarks/run.sh", description="What recording costs, and what it finds."
+    )
     parser.add_argument("--src", type=Path, help="a tokenised corpus (default: a generated one)")
     parser.add_argument("--tgt", type=Path)
     models = ["lstm", "transformer"]
     parser.add_argument("--models", nargs="+", choices=models, default=models)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--parts", nargs="+", choices=(*PARTS, "faults"), default=PARTS)
     parser.add_argument(
         "--cases", nargs="+", choices=CASES, default=CASES, help="of the steps part"
     )
     parser.add_argument("--rounds", type=int, default=10, help="batches in the steps part")
     parser.add_argument("--gpu", action="store_true", help="train on GPU 0")
+    faults = parser.add_argument_group("the part faults, which runs only when it is named")
+    faults.add_argument(
+        "--sentences", type=Path, nargs=2, metavar=("SRC", "TGT"), help="for more healthy runs"
+    )
+    faults.add_argument("--calibrate", action="store_true", help="use the calibration seed")
+    faults.add_argument("--only", default="", help="run the set-ups whose title has this text")
     args = parser.parse_args()
+    if "faults" in args.parts and not args.src:
+        parser.error("the part faults needs --src and --tgt: a corpus that a small model can learn")
     if bool(args.src) != bool(args.tgt) or not all(p.is_file() for p in (args.src, args.tgt) if p):
         parser.error("--src and --tgt must name two files")
     if args.rounds < 2:
@@ -37,6 +47,10 @@ def main() -> None:
     device = torch.cuda.get_device_name() if args.gpu else f"{os.cpu_count()} CPU cores"
     print(f"torch {torch.__version__}, Python {platform.python_version()}, {device}")
     with tempfile.TemporaryDirectory() as scratch:
+        if "faults" in args.parts:  # First, since a process that has used threads cannot fork.
+            from .faults import detection
+
+            detection.measure([args.src, args.tgt], args.sentences, args.calibrate, args.only)
         workload = Workload(Path(scratch), args.src, args.tgt, args.gpu)
         for model in args.models if "steps" in args.parts else ():
             steps.measure(workload, model, args.rounds, args.cases)

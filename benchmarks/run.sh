@@ -4,4 +4,5 @@ set -euo pipefail
 # shellcheck source=scripts/environment.sh
 source "$(dirname "${BASH_SOURCE[0]}")/../scripts/environment.sh"
 need benchmark
+[[ " $* " != *" faults "* ]] || need_eole
 PYTHONPATH=$ROOT${PYTHONPATH:+:$PYTHONPATH} exec python -m benchmarks "$@"

@@ -1,0 +1,167 @@
+"""The faulty and the healthy set-ups."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from . import corpus_faults as spoil
+from .corpus_faults import Pairs
+
+OPENNMT, EOLE, WATCH = "OpenNMT-py", "Eole", "watch"
+
+
+class Case(NamedTuple):
+    """One training run."""
+
+    title: str
+    trainer: str
+    keys: Mapping[str, Any]  # Of the config, or of `plain_loop.train`.
+    causes: tuple[str, ...] = ()  # The rules that name its fault. None for a healthy run.
+    corpus: Callable[[Pairs], Pairs] = list
+    second_corpus: Callable[[Pairs], Pairs] | None = None  # Made of the corpus's second half.
+    fork: str = ""  # A change to the trainer's code, by its name in `runs.py`.
+    pretraining: Mapping[str, Any] | None = None  # The keys of a run that this one fine-tunes.
+    needs_sentences: bool = False
+
+
+RNN = {"encoder_type": "brnn", "layers": 1, "optim": "adam", "learning_rate": 0.003}
+SGD = {"layers": 2, "optim": "sgd", "learning_rate": 1}
+TRANSFORMER = {
+    "encoder_type": "transformer",
+    "decoder_type": "transformer",
+    "layers": 2,
+    "heads": 4,
+    "position_encoding": True,
+    "param_init": 0,
+    "param_init_glorot": True,
+    "dropout": 0.1,
+    "optim": "adam",
+    "adam_beta2": 0.998,
+    "max_grad_norm": 0,
+    "normalization": "tokens",
+    "decay_method": "noam",
+    "warmup_steps": 200,
+    "learning_rate": 0.5,
+    "label_smoothing": 0.1,
+}
+CONSTANT = TRANSFORMER | {"decay_method": "none"}
+LANGUAGE_MODEL = TRANSFORMER | {"model_task": "lm", "share_vocab": True}
+LANGUAGE_MODEL |= {"encoder_type": "transformer_lm", "decoder_type": "transformer_lm"}
+CNN = RNN | {"encoder_type": "cnn", "decoder_type": "cnn", "layers": 2, "position_encoding": True}
+LONG = {"train_steps": 900, "valid_steps": 100}
+DECAY = {"start_decay_steps": 50, "decay_steps": 5}
+
+# Each of these says, in its first sentence, that the steps are too large.
+HIGH_RATE = ("diverging", "update_too_large", "attention_saturated", "activations_growing")
+OUT_OF_STEP = ("misaligned", "source_ignored")
+UNKNOWN, GARBAGE, STALL = ("unknown_tokens",), ("bad_lines",), ("not_learning",)
+
+FAULTY = [
+    Case("One garbage line", OPENNMT, RNN, GARBAGE, spoil.garbage_line),
+    Case("One garbage line", EOLE, TRANSFORMER, GARBAGE, spoil.garbage_line),
+    Case("One garbage sample", WATCH, {}, GARBAGE, spoil.garbage_line),
+    Case("A corpus of ids, a vocabulary of pieces", OPENNMT, TRANSFORMER, UNKNOWN, spoil.as_ids),
+    Case("Sources in another case", EOLE, RNN, UNKNOWN, spoil.upper_case_sources),
+    Case("Targets not tokenised", OPENNMT, RNN, UNKNOWN, spoil.untokenized_targets),
+    Case("A vocabulary cut too short", OPENNMT, RNN | {"tgt_vocab_size": 10}, UNKNOWN),
+    Case("Targets copy sources", OPENNMT, RNN, ("target_copies_source",), spoil.copied_source),
+    Case("A line lost halfway", OPENNMT, TRANSFORMER, ("misaligned",), spoil.lost_line),
+    Case("A line lost halfway", EOLE, RNN, ("misaligned",), spoil.lost_line),
+    Case("A header in one file", OPENNMT, RNN, OUT_OF_STEP, spoil.header_line),
+    Case("Targets shuffled", EOLE, TRANSFORMER, OUT_OF_STEP, spoil.shuffled_targets),
+    Case(
+        "One of two corpora shuffled", OPENNMT, RNN, ("misaligned",), list, spoil.shuffled_targets
+    ),
+    Case("Only 100 lines", OPENNMT, RNN | LONG, ("overfitting",), spoil.few_lines),
+    Case(
+        "Warm-up to a high rate",
+        OPENNMT,
+        TRANSFORMER | {"learning_rate": 12, "warmup_steps": 500},
+        HIGH_RATE,
+    ),
+    Case("SGD at rate 1000", OPENNMT, SGD | {"learning_rate": 1000}, HIGH_RATE),
+    Case("A constant rate of 0.08", OPENNMT, CONSTANT | {"learning_rate": 0.08}, HIGH_RATE),
+    Case("A constant rate of 0.08", EOLE, CONSTANT | {"learning_rate": 0.08}, HIGH_RATE),
+    Case("Adam at SGD's default rate", OPENNMT, RNN | {"learning_rate": 1}, HIGH_RATE),
+    Case("A rate of 1e38", OPENNMT, SGD | {"learning_rate": 1e38}, HIGH_RATE),
+    Case("A rate of 1", WATCH, {"kind": "transformer", "lr": 1}, HIGH_RATE),
+    Case("A rate 3,000 times too low", EOLE, RNN | {"learning_rate": 1e-6}, STALL),
+    Case("A rate of 1e-7", WATCH, {"lr": 1e-7}, STALL),
+    Case("Adam's rate under noam", OPENNMT, TRANSFORMER | {"learning_rate": 2e-4}, STALL),
+    Case("SGD at Adam's rate", OPENNMT, SGD | {"learning_rate": 0.001}, STALL),
+    Case("The rate decays away", OPENNMT, RNN | DECAY, STALL),
+    Case("An epoch's decay at each step", WATCH, {"fault": "decay_each_step"}, STALL),
+    Case("Clipping at 0.001", OPENNMT, SGD | {"max_grad_norm": 0.001}, ("always_clipped",)),
+    Case(
+        "Huge starting weights", OPENNMT, SGD | {"param_init": 10}, ("exploding", "saturated_gates")
+    ),
+    Case(
+        "No position encoding",
+        OPENNMT,
+        TRANSFORMER | {"position_encoding": False},
+        ("order_ignored",),
+    ),
+    Case(
+        "No position encoding", EOLE, TRANSFORMER | {"position_encoding": False}, ("order_ignored",)
+    ),
+    Case("Dropout of 0.95", OPENNMT, RNN | {"dropout": 0.95, "layers": 2}, STALL),
+    Case("No causal mask", OPENNMT, TRANSFORMER, ("future_leak",), fork="no_mask"),
+    Case("No causal mask", WATCH, {"kind": "transformer", "fault": "no_mask"}, ("future_leak",)),
+    Case("A detached encoder", OPENNMT, RNN, ("no_gradient",), fork="detached_encoder"),
+    Case("A detach() in the model", WATCH, {"fault": "detach"}, ("no_gradient",)),
+    Case("batch_first forgotten", WATCH, {"fault": "batch_first"}, ("rows_mixed",)),
+    Case("Layers in a plain list", WATCH, {"fault": "plain_list"}, ("not_optimized",)),
+    Case(
+        "The optimizer lacks layers", WATCH, {"fault": "optimizer_lacks_layers"}, ("not_optimized",)
+    ),
+    Case("Dead ReLUs", WATCH, {"kind": "mlp", "fault": "negative_bias"}, ("dead_units",)),
+    Case("The logarithm of 0", WATCH, {"fault": "log_of_zero"}, ("nonfinite",)),
+    Case("No zero_grad", OPENNMT, RNN, ("stale_gradients",), fork="no_zero_grad"),
+    Case("No zero_grad", WATCH, {"fault": "no_zero_grad"}, ("stale_gradients",)),
+    Case("Left in eval mode", OPENNMT, TRANSFORMER, ("eval_mode",), fork="stays_in_eval_mode"),
+    Case("Left in eval mode", WATCH, {"fault": "stays_in_eval_mode"}, ("eval_mode",)),
+]
+
+_TUNE = {"reset_optim": "all", "learning_rate": 1e-5}
+HEALTHY = [
+    Case("biLSTM", OPENNMT, RNN),
+    Case("biLSTM", EOLE, RNN),
+    Case("Transformer with label smoothing", OPENNMT, TRANSFORMER),
+    Case("Transformer with label smoothing", EOLE, TRANSFORMER),
+    Case("OpenNMT's default SGD", OPENNMT, SGD | LONG),
+    Case("Slow SGD", OPENNMT, SGD | {"learning_rate": 0.1}),
+    Case("Slow Adam", OPENNMT, RNN | {"learning_rate": 0.0002}),
+    Case("A long warm-up", OPENNMT, TRANSFORMER | {"warmup_steps": 8000, "learning_rate": 2}),
+    Case("Converged biLSTM", OPENNMT, RNN | {"train_steps": 2000, "valid_steps": 100}),
+    Case(
+        "Converged Transformer", OPENNMT, TRANSFORMER | {"train_steps": 1500, "label_smoothing": 0}
+    ),
+    Case(
+        "Long lines after short ones",
+        OPENNMT,
+        RNN | LONG | {"bucket_size": 256},
+        (),
+        spoil.long_lines_last,
+    ),
+    Case("Five steps", OPENNMT, RNN | {"train_steps": 5}),
+    Case("Batches of two", OPENNMT, RNN | {"batch_size": 2}),
+    Case("A fine-tune", OPENNMT, RNN | _TUNE, pretraining=RNN),
+    Case("Language model", OPENNMT, LANGUAGE_MODEL),
+    Case("CNN", OPENNMT, CNN),
+    Case("GRU with copy attention", OPENNMT, RNN | {"rnn_type": "GRU", "copy_attn": True}),
+    Case("Mean encoder", OPENNMT, RNN | {"encoder_type": "mean"}),
+    Case(
+        "Relative positions",
+        OPENNMT,
+        TRANSFORMER | {"position_encoding": False, "max_relative_positions": 8},
+    ),
+    Case("Two corpora, with accumulation", OPENNMT, RNN | {"accum_count": 2}, (), list, list),
+    Case(
+        "A decay that halves the rate", OPENNMT, RNN | {"start_decay_steps": 200, "decay_steps": 50}
+    ),
+    Case("LSTM language model", WATCH, {"train_steps": 1000}),
+    Case("Transformer language model", WATCH, {"kind": "transformer"}),
+    Case("Batch normalisation", WATCH, {"kind": "mlp", "fault": "none_but_batch_norm"}),
+    Case("Real sentences, biLSTM", OPENNMT, RNN, needs_sentences=True),
+    Case("Real sentences, default SGD", OPENNMT, SGD, needs_sentences=True),
+    Case("Real sentences, Transformer", EOLE, TRANSFORMER, needs_sentences=True),
+]
