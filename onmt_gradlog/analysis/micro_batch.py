@@ -48,6 +48,10 @@ class MicroBatch(Protocol):
     def lines(self) -> Lines:
         """Names the rows, and gives their losses in the real pass where those are known."""
 
+    @property
+    def can_run_again(self) -> bool:
+        """If not, `run_again` says why."""
+
     def run_again(self, rows: slice = ALL_ROWS, autocast: bool = True) -> Rerun:
         """Call inside `undisturbed(model)`. Only a run of all the rows has the same dropout.
 

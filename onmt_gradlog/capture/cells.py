@@ -41,8 +41,6 @@ def obstacle(module: nn.Module) -> str | None:
     """Why the equations of a cell type may not be what this module computes."""
     if cell_type(module) is None:
         return "it is none of torch's own RNNs"
-    if getattr(module, "proj_size", 0):
-        return "it has a projection"
     if "forward" in vars(module) or type(module).forward not in (m.forward for m in _MODULES):
         return "it has a forward method of its own"
     if any(parameter.is_complex() for parameter in module.parameters()):

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from ..datatypes.layers import layer_of
 from ..util.globs import matches, unmatched
-from ..util.shards import is_sharded
+from ..util.shards import is_sharded, local
 from .cells import cell_type
 
 # For each group, the beginnings of its parameters' names.
@@ -107,7 +107,12 @@ class Parameters:
 
     def gradients(self) -> dict[str, Tensor]:
         """Only the optimizer's: nothing zeroes or unscales the `.grad` of any other parameter."""
-        return {name: grad for name, p in self.optimized.items() if (grad := p.grad) is not None}
+        held = self.optimized.items()
+        return {name: local(p.grad) for name, p in held if p.grad is not None}
+
+    def weights(self) -> dict[str, Tensor]:
+        """Like `gradients`, these are this rank's blocks if the model is sharded."""
+        return {name: local(tensor) for name, tensor in self.tensors.items()}
 
     def inventory(self) -> list[dict[str, Any]]:
         return [

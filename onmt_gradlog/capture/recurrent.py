@@ -70,9 +70,11 @@ def _layer_pass(
     """
     weights, lengths = calls[0].weights[direction], calls[0].lengths
     units = weights[1].shape[1]
-    our_units = slice(
-        direction * units, (direction + 1) * units
-    )  # The directions lie side by side.
+    # With a projection, which is the last weight, `c` has more units than `h`.
+    projection = weights[-1] if len(weights) % 2 else None
+    widths = [units, units if projection is None else projection.shape[1]][:states]
+    # The directions lie side by side.
+    our_units = slice(direction * units, (direction + 1) * units)
 
     def in_reading_order(sequence: Tensor) -> Tensor:
         return _mirrored(sequence, lengths) if direction else sequence
@@ -81,11 +83,11 @@ def _layer_pass(
     assert inputs is not None and outputs is not None
     h = in_reading_order(outputs[..., our_units])
     initial = []
-    for index in range(states):
+    for index, width in enumerate(widths):
         given = _kept(calls, tape.values, "initial", index)
-        initial.append(torch.zeros_like(h[:, 0]) if given is None else given[:, direction])
+        initial.append(h.new_zeros(len(h), width) if given is None else given[:, direction])
 
-    incoming = [torch.zeros_like(h) for _ in range(states)] if has_gradient else []
+    incoming = [h.new_zeros(*h.shape[:2], width) for width in widths] if has_gradient else []
     if (from_above := _kept(calls, tape.gradients, "output")) is not None:
         incoming[0] += in_reading_order(from_above[..., our_units])
     for index, total in enumerate(incoming):
@@ -93,7 +95,8 @@ def _layer_pass(
         if (of_final := _kept(calls, tape.gradients, "final", index)) is not None:
             sentences = torch.arange(len(h), device=h.device)
             total[sentences, _ends(h, lengths)] += of_final[:, direction]
-    return LayerPass(weights, in_reading_order(inputs), h, initial, incoming)
+    of_gates = weights if projection is None else weights[:-1]
+    return LayerPass(of_gates, in_reading_order(inputs), h, initial, incoming, projection)
 
 
 def _kept(

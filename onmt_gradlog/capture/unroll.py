@@ -4,7 +4,7 @@ Tensors are (batch, time, units), in the order in which the layer read them. Wit
 a = W_ih x_t + b_ih and b = W_hh h_{t-1} + b_hh, each split by gate:
 
     LSTM   i, f, o = sigmoid(a + b)    g = tanh(a + b)
-           c_t = f c_{t-1} + i g       h_t = o tanh(c_t)
+           c_t = f c_{t-1} + i g       h_t = o tanh(c_t), times W_hr if it has a projection
     GRU    r, z = sigmoid(a + b)       n = tanh(a + r b)
            h_t = (1 - z) n + z h_{t-1}
     RNN    h_t = tanh(a + b), or relu(a + b)
@@ -36,6 +36,7 @@ class LayerPass:
     initial: list[Tensor]  # h_0, and c_0 for an LSTM; each (batch, units).
     # The gradients that reach h_t, and c_t, from outside the call; zero beyond a sentence's end.
     incoming: list[Tensor]
+    projection: Tensor | None = None  # W_hr
 
 
 def lstm(layer: LayerPass) -> dict[str, Tensor]:
@@ -58,10 +59,13 @@ def lstm(layer: LayerPass) -> dict[str, Tensor]:
     dh_at, dc_at, f_at, dc_per_dh_at = (each.unbind(1) for each in (dh, dc, f, dc_per_dh))
     per_state = torch.cat([db_per_dc, db_per_dh], dim=2).unbind(1)
     for t in reversed(range(len(dh_at))):
-        dc_t = dc_at[t].addcmul_(dh_at[t], dc_per_dh_at[t])
+        dh_t = dh_at[t]
+        if layer.projection is not None:
+            dh_t = dh_t @ layer.projection.to(dh.dtype)
+        dc_t = dc_at[t].addcmul_(dh_t, dc_per_dh_at[t])
         if t:
             dc_at[t - 1].addcmul_(dc_t, f_at[t])
-            db = torch.cat([dc_t, dc_t, dc_t, dh_at[t]], dim=1).mul_(per_state[t])
+            db = torch.cat([dc_t, dc_t, dc_t, dh_t], dim=1).mul_(per_state[t])
             dh_at[t - 1].addmm_(db, w_hh)
     return signals | {"dh": dh, "dc": dc}
 

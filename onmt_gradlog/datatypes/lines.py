@@ -24,6 +24,8 @@ class Lines:
     texts: Callable[[], Sequence[str]] = field(default=list, repr=False)
     # The last line of each row, or None. It differs from the first where a row is a document.
     last_lines: Callable[[], Sequence[int | None]] = field(default=list, repr=False)
+    # Where the losses are unknown, numbers that grow with them, to compare the rows by.
+    loss_stand_ins: Callable[[], Sequence[float]] = field(default=list, repr=False)
     row_axis: int = 0  # The axis over the rows, in the tokens that the model looks up.
 
     def __len__(self) -> int:

@@ -32,11 +32,12 @@ class Suspect(NamedTuple):
 def suspects_of(lines: Lines, micro_batch: int | None = None) -> list[Suspect]:
     """`micro_batch` is the number, from 1, of the micro-batch that these lines make up."""
     texts, last_lines = lines.all_texts(), lines.all_last_lines()
+    losses = lines.loss_stand_ins() or lines.summed_losses.tolist()
     return [
         Suspect(
             origin,
             texts[row],
-            summed_loss=float(lines.summed_losses[row]),
+            summed_loss=losses[row],
             tokens=int(lines.tokens[row]),
             source_tokens=int(lines.source_tokens[row]),
             last_line=last_lines[row],

@@ -34,6 +34,10 @@ class TranslationBatch:
             self._lines = self._read_lines()
         return self._lines
 
+    @property
+    def can_run_again(self) -> bool:
+        return self._adapter is not None
+
     def run_again(self, rows: slice = ALL_ROWS, autocast: bool = True) -> "_Rerun":
         adapter, results = self._adapter, []
         if adapter is None:

@@ -1,5 +1,7 @@
 """What a loop says of the rows of its next forward pass."""
 
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +14,28 @@ class BatchLabels:
 
     lengths: list[int] | None = None
     tokens: list[list[str]] | None = None  # Without padding.
+    ids: Sequence[int | None] | None = None  # A callback has None where it knows no index.
+    # A callback can tell these too.
+    texts: Callable[[], Sequence[str]] | None = None
+    source_lengths: Tensor | None = None  # On its way to the host.
 
 
-def checked_labels(tokens: Any, lengths: Any) -> BatchLabels:
+def checked_labels(tokens: Any, lengths: Any, ids: Any = None) -> BatchLabels:
     """Raises a ValueError that says what is wrong."""
+    labels = BatchLabels() if tokens is None and lengths is None else _with_lengths(tokens, lengths)
+    if ids is not None:
+        try:
+            labels.ids = numbers = list(map(operator.index, _as_list(ids)))
+            if not numbers or not all(0 <= number < 2**63 for number in numbers):
+                raise TypeError
+        except TypeError:
+            raise ValueError("ids takes a whole number, 0 or more, for each row") from None
+        if labels.lengths and len(labels.lengths) != len(numbers):
+            raise ValueError("ids must have as many rows as tokens and lengths")
+    return labels
+
+
+def _with_lengths(tokens: Any, lengths: Any) -> BatchLabels:
     try:
         if tokens is not None and any(isinstance(row, str) for row in tokens):
             raise TypeError

@@ -3,11 +3,12 @@
 import atexit
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -20,12 +21,15 @@ from ..training.quantity import Passes
 from ..training.recorder import Recorder
 from ..training.step import Step
 from ..util.messages import logger
-from ..util.ranks import Ranks
+from ..util.ranks import Ranks, is_distributed
 from .batch_labels import BatchLabels
+from .batch_tracking import BatchTracker
+from .layer_outputs import LayerOutputs
 from .mistakes import STILL_STEPS, Untrained
 from .model import groups
 from .rnn_calls import RnnStates
 from .sharing import Sharing
+from .unsupported import refuse_for_shards
 
 _NEED_A_TRANSLATION_MODEL = ("gradlog_probe_src", "gradlog_probe_tgt", "gradlog_heads")
 
@@ -33,9 +37,11 @@ _NEED_A_TRANSLATION_MODEL = ("gradlog_probe_src", "gradlog_probe_tgt", "gradlog_
 _open_recorders: list["LoopRecorder"] = []
 
 
-def loop_options(given: Mapping[str, object], caller: str) -> Options:
-    """`caller` is what the user called, for messages."""
-    options = parse_options({"gradlog_every": 1, **given})
+def loop_options(
+    given: Mapping[str, object], caller: str, default_interval: int | None = 1
+) -> Options:
+    """`caller` is what the user called. Without an interval, the run's length decides it."""
+    options = parse_options({"gradlog_every": default_interval, **given})
     for key in _NEED_A_TRANSLATION_MODEL:
         if getattr(options, key):
             raise UsageError(f"{key}: {caller} cannot do this; it needs OpenNMT-py or Eole")
@@ -66,12 +72,19 @@ class LoopRecorder:
         self.next_step = self._first_step = first_step
         self.undo = ExitStack()  # What the caller has attached. It is closed with the recorder.
         self.is_protected = False  # If so, a later recorder does not close this one.
+        refuse_for_shards(self.parameters, options)
         self._pid = os.getpid()
         self._hooks = ExitStack()
         self._recorder = Recorder(options, self.parameters, trainer, Ranks(), first_step, last_step)
-        self._rnn_states = RnnStates(self._recorder.setup) if options.log_hidden_states else None
-        if self._rnn_states:
-            self._recorder.add(self._rnn_states)
+        self._state_readers: list[RnnStates | LayerOutputs] = []
+        if options.log_hidden_states:
+            self._state_readers = [
+                RnnStates(self._recorder.setup),
+                LayerOutputs(self._recorder.setup),
+            ]
+        for quantity in self._state_readers:
+            self._recorder.add(quantity)
+        self._tracker = BatchTracker(self.parameters)
         self._close_predecessors()
         self._untrained = Untrained(self.parameters)
         self._sharing = Sharing(options.gradlog_dir) if self.is_active else None
@@ -102,14 +115,30 @@ class LoopRecorder:
 
     def begin_batch(self, labels: BatchLabels) -> None:
         """Call before a forward pass."""
-        if self._rnn_states:
-            self._rnn_states.begin_batch(labels)
+        if self.samples_states:
+            for quantity in self._state_readers:
+                quantity.begin_batch(labels)
+        if labels.ids and self.is_active and self.is_open:
+            self.attempt("the batches' samples", lambda: self._tracker.begin(labels))
+
+    def attempt(self, what: str, action: Callable[[], object]) -> None:
+        """Runs work of ours, whose failure must only cost a warning."""
+        self._recorder.boundary.attempt(what, action)
+
+    def mean_over_ranks(self, value: float) -> float:
+        """Every rank must call this, just before a step."""
+        self._settle_ranks()
+        ranks, total = self._recorder.setup.ranks, torch.tensor(value, dtype=torch.float64)
+        ranks.add_up([total])
+        return float(total) / ranks.size
 
     @contextmanager
     def step(self, losses: list[float], loss_scale: float | None) -> Iterator[Step]:
         """The step's loss is the mean of `losses`. Without a loss scaler, `loss_scale` is None."""
-        self._hooks.close()  # Neither our own passes nor a closure's later ones are recorded.
         self._settle_ranks()
+        # Neither our own passes nor a closure's later ones are recorded.
+        batches = self._tracker.take(divisor=(loss_scale or 1) * self._recorder.setup.ranks.size)
+        self._hooks.close()
         row = StepRow(
             self.next_step,
             micro_batches=max(1, len(losses)),
@@ -118,7 +147,9 @@ class LoopRecorder:
             learning_rate=float(self.optimizer.param_groups[0].get("lr") or 0.0),
             loss_scale=loss_scale or 1.0,
         )
-        passes = Passes(loss_scale is not None, not all(map(math.isfinite, losses)))
+        loss_is_bad = not all(map(math.isfinite, losses))
+        passes = Passes(loss_scale is not None, loss_is_bad, batches, shares_must_add_up=True)
+        del batches  # So that the step can free them.
         self.next_step += 1
         try:
             with self._recorder.step(row, passes) as step:
@@ -139,6 +170,7 @@ class LoopRecorder:
             self._judge_untrained()
         _open_recorders.remove(self)
         atexit.unregister(self.close)
+        self._tracker.close()
         self._hooks.close()
         self.undo.close()
         self._recorder.close()
@@ -155,6 +187,8 @@ class LoopRecorder:
         sharing, self._sharing = self._sharing, None
         if sharing:
             ranks, is_writer = sharing.settle()
+            if self.parameters.is_sharded and ranks.size == 1 and is_distributed():
+                raise UsageError("with fully_shard, every rank must watch, with one gradlog_dir")
             self._recorder.join(ranks, is_writer)
             if is_writer and not sharing.is_first_rank:
                 self._open()
@@ -164,7 +198,7 @@ class LoopRecorder:
             held = {id(p) for recorder in _open_recorders for p in recorder.parameters.held()}
             self._recorder.notice(self._first_step, self._untrained.judge(held))
 
-        self._recorder.boundary.attempt("the check for untrained weights", judge)
+        self.attempt("the check for untrained weights", judge)
 
     def _close_predecessors(self) -> None:
         """As when a loop calls `watch` for each epoch, or a notebook's cell is run again."""

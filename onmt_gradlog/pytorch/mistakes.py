@@ -1,6 +1,7 @@
 """Mistakes that only a hand-written loop can make."""
 
 import math
+import traceback
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from weakref import WeakKeyDictionary, WeakSet
@@ -14,11 +15,18 @@ from ..datatypes.rows import StepRow
 from ..diagnose.facts import UntrainedParameters
 from ..measure.statistics import summarize
 from ..util.messages import logger
+from ..util.shards import local
 
 STILL_STEPS = 100
 CEILING_STEPS = 5
 RIVAL_STEPS = 20
 IDLE_LOSSES = 2000  # More micro-batches than anyone accumulates into one step.
+# By the module that runs its loop: a trainer's name, and our package for it.
+_TRAINERS = {
+    "transformers.trainer": ("Hugging Face's Trainer", "huggingface"),
+    "lightning.pytorch.trainer.trainer": ("Lightning's Trainer", "lightning"),
+    "pytorch_lightning.trainer.trainer": ("Lightning's Trainer", "lightning"),
+}
 
 
 class Untrained:
@@ -53,7 +61,7 @@ class Untrained:
 
 
 def _look(tensors: list[Tensor]) -> list[list[float]]:
-    return summarize(tensors).table.tolist()
+    return summarize(list(map(local, tensors))).table.tolist()
 
 
 class IdleOptimizer:
@@ -124,7 +132,8 @@ class IdleOptimizer:
 class OwnClipping:
     """Warns of a loop that clips before the step: its different gradients all have one norm."""
 
-    def __init__(self) -> None:
+    def __init__(self, cure: str) -> None:
+        self._cure = cure
         self._ceiling = 0.0
         self._seen: set[object] = set()
 
@@ -139,6 +148,20 @@ class OwnClipping:
             logger.warning(
                 "gradlog: the gradient norm keeps sitting at %.4g, so the loop seems to clip "
                 "before the step, and grad is the clipped gradient. To record the true one, drop "
-                "that call and pass max_grad_norm to watch",
+                "that call and %s",
                 self._ceiling,
+                self._cure,
+            )
+
+
+def point_to_callback() -> None:
+    """Warns if a trainer is making this step, since it clips where `watch` cannot see."""
+    callers = {frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None)}
+    for module, (trainer, package) in _TRAINERS.items():
+        if module in callers:
+            logger.warning(
+                "gradlog: watch() is inside %s, where it records clipped gradients and may record "
+                "a wrong loss. Remove it, and give the trainer onmt_gradlog.%s.GradlogCallback",
+                trainer,
+                package,
             )

@@ -1,5 +1,7 @@
 """A user's model: what lies under its wrappers, its groups, and its RNNs."""
 
+from pkgutil import resolve_name
+
 import torch
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
@@ -8,6 +10,7 @@ from torch.optim import Optimizer
 from ..capture.cells import obstacle
 from ..capture.layout import Layout, Recurrent
 from ..capture.parameters import Prefixes
+from ..util.shards import is_sharded
 
 
 def unwrapped(model: nn.Module) -> tuple[str, nn.Module]:
@@ -42,12 +45,15 @@ def groups(model: nn.Module) -> Prefixes:
 
 def describe(model: nn.Module) -> Layout:
     layout = Layout()
-    # Its replicas would share one stand-in for `forward`, and so one device's weights.
-    replicates = any(isinstance(m, DataParallel) and len(m.device_ids) > 1 for m in model.modules())
+    of_model = ""
+    if _replicates(model):
+        of_model = "DataParallel replicates it"
+    elif any(map(is_sharded, model.parameters())):  # Its gates are recomputed from its weights.
+        of_model = "its weights are sharded"
     for path, module in unwrapped(model)[1].named_modules():
         if isinstance(module, nn.RNNBase | nn.RNNCellBase):
             name = ".".join(part for part in path.split(".") if part != "_orig_mod") or "model"
-            if reason := "DataParallel replicates it" if replicates else obstacle(module):
+            if reason := of_model or obstacle(module):
                 layout.gaps.append(f"{name} runs untouched and gives no states, since {reason}")
             else:
                 layout.parts.append(Recurrent(name, module))
@@ -56,8 +62,32 @@ def describe(model: nn.Module) -> Layout:
     return layout
 
 
+def why_no_hooks(model: nn.Module) -> str:
+    """Why we must leave the `forward` of its layers alone, or nothing."""
+    if _replicates(model):
+        return "DataParallel replicates the model"
+    for module in model.modules():
+        is_wrapper = "_orig_mod" in module._modules or isinstance(module, torch.jit.ScriptModule)
+        if is_wrapper or getattr(module, "_compiled_call_impl", None):
+            return "the model is compiled"
+    return ""
+
+
+def _replicates(model: nn.Module) -> bool:
+    """Its replicas would share one stand-in for `forward`, and so one device's weights."""
+    return any(isinstance(m, DataParallel) and len(m.device_ids) > 1 for m in model.modules())
+
+
+# It is public from torch 2.3 on.
+_is_compiling = getattr(torch.compiler, "is_compiling", None) or resolve_name(
+    "torch._dynamo:is_compiling"
+)
+
+
 def is_plain_training_pass() -> bool:
     """False without gradients, and inside `torch.func` or a tracer, where we must not interfere."""
+    if _is_compiling():
+        return False
     is_transformed = torch._C._functorch.peek_interpreter_stack() is not None
     return torch.is_grad_enabled() and not is_transformed and not torch.jit.is_tracing()
 

@@ -1,7 +1,7 @@
 """Stands in for `optimizer.step`, and for a loss scaler's, with a recorded step."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -18,6 +18,27 @@ from ..util.shadow import shadow
 
 # Takes the loss scale if there is a scaler, and a closure's loss if there is a closure.
 RecordedStep = Callable[[float | None, Any], AbstractContextManager[Step]]
+
+
+def unscale_once(scaler: LossScaler, optimizer: Optimizer) -> None:
+    try:
+        scaler.unscale_(optimizer)
+    except RuntimeError as error:
+        if "already been called" not in str(error):
+            raise
+
+
+@contextmanager
+def without_gradients(parameters: Sequence[Tensor]) -> Iterator[None]:
+    """An optimizer passes over a parameter that has no gradient, so this skips its step."""
+    gradients = [parameter.grad for parameter in parameters]
+    for parameter in parameters:
+        parameter.grad = None
+    try:
+        yield
+    finally:
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient
 
 
 class _Abandoned(Exception):
@@ -84,13 +105,12 @@ class Stepping:
         """We stand in for the scaler, since on an overflow it never calls the optimizer."""
         if optimizer is not self._optimizer or self._scaler is None:
             return plain(optimizer, *args, **kw)
-        try:
-            self._scaler.unscale_(optimizer)
-        except RuntimeError as error:
-            if "already been called" not in str(error):
-                raise
+        unscale_once(self._scaler, optimizer)
         with self._open(self._scaler.get_scale()) as step, shadow(self, _scaled=step):
-            return plain(optimizer, *args, **kw)
+            # Accelerate calls the optimizer's own `step`, past ours.
+            skipped = [] if step.proceeds else self._held()
+            with without_gradients(skipped):
+                return plain(optimizer, *args, **kw)
 
     @torch.compiler.disable
     def _closure_step(self, closure: Callable[[], Any], kwargs: dict[str, Any]) -> Any:

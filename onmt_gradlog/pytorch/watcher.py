@@ -15,9 +15,10 @@ from ..training.step import Step
 from ..util.protocols import LossScaler
 from .batch_labels import checked_labels
 from .loop_recorder import LoopRecorder, loop_options
-from .mistakes import IdleOptimizer, OwnClipping
+from .mistakes import IdleOptimizer, OwnClipping, point_to_callback
 from .model import describe_loop
 from .stepping import Stepping
+from .unsupported import refuse_wrappers
 
 T = TypeVar("T")
 
@@ -37,7 +38,7 @@ def watch(
 
     Args:
         model: Any module. Its `nn.LSTM`, `nn.GRU`, `nn.RNN` and their cells give the states.
-        optimizer: The one whose steps are recorded.
+        optimizer: The one whose steps are recorded. It may have been prepared by Accelerate.
         scaler: Your `GradScaler`, if you use one.
         max_grad_norm: Pass this instead of clipping, so that `grad` is read before the clipping.
         start_step: The number of the next step. Over 1, it continues the run in the folder.
@@ -56,6 +57,11 @@ def watch(
     checked = loop_options(options, "watch()")
     if not isinstance(model, nn.Module):
         raise UsageError(f"watch() takes an nn.Module first, not a {type(model).__name__}")
+    refuse_wrappers(model, optimizer)
+    if hasattr(optimizer, "gradient_state"):
+        # Accelerate's wrapper is called for every micro-batch. The real one only when it steps.
+        prepared: Any = optimizer
+        optimizer, scaler = prepared.optimizer, scaler or prepared.scaler
     if isinstance(optimizer, list | tuple | dict):
         raise UsageError("watch() takes one optimizer: call it for each, with its own gradlog_dir")
     if not (hasattr(optimizer, "param_groups") and hasattr(optimizer, "step")):
@@ -86,7 +92,7 @@ class Watcher(ContextDecorator):
         trainer = _trainer_info(model, optimizer, max_norm)
         self._loop = loop = LoopRecorder(model, optimizer, trainer, options, "gradlog", first_step)
         self._losses: list[float] = []
-        self._own_clipping = OwnClipping()
+        self._own_clipping = OwnClipping("pass max_grad_norm to watch")
         self._idle = IdleOptimizer(optimizer, loop.parameters)
         if loop.is_active:
             loop.undo.enter_context(self._idle.attached())
@@ -107,17 +113,22 @@ class Watcher(ContextDecorator):
         self,
         tokens: Sequence[Sequence[str]] | None = None,
         lengths: Sequence[int] | Tensor | None = None,
+        *,
+        ids: Sequence[int] | Tensor | None = None,
     ) -> None:
-        """Call before a forward pass, to name the tokens of its rows and leave out their padding.
+        """Call before a forward pass, to name its rows and leave out their padding.
 
         Args:
             tokens: A list of strings for each row. Without `lengths`, it must hold no padding.
             lengths: The number of real tokens at the start of each row.
+            ids: The number of each row's sample, such as its index in the dataset. With these,
+                findings name samples. For that, and to check the model's wiring, gradlog now and
+                then calls the model once more on the same batch.
         """
-        if tokens is None and lengths is None:
-            raise UsageError("log_batch() needs tokens or lengths")
-        if self._loop.samples_states:
-            self._loop.begin_batch(_checked("log_batch", checked_labels, tokens, lengths))
+        if tokens is None and lengths is None and ids is None:
+            raise UsageError("log_batch() needs tokens, lengths or ids")
+        if self._loop.samples_states or ids is not None:
+            self._loop.begin_batch(_checked("log_batch", checked_labels, tokens, lengths, ids))
 
     def log_validation(self, **metrics: Tensor | float) -> None:
         """Records scores such as `accuracy=0.91`, for the last finished step."""
@@ -147,6 +158,8 @@ class Watcher(ContextDecorator):
         if not losses and isinstance(closure_loss, Tensor) and closure_loss.numel() == 1:
             losses = [_scalar(closure_loss)]
         self._idle.on_step()
+        if not self._loop.has_stepped:
+            point_to_callback()
         try:
             with self._loop.step(losses, loss_scale) as step:
                 yield step

@@ -12,6 +12,7 @@ from ..diagnose.facts import Action, Alarm, Fault
 from ..measure.statistics import norms
 from ..measure.summaries import Norms
 from ..util.messages import logger
+from ..util.ranks import Ranks
 
 SMALLEST_SCALE = 1e-4  # fairseq gives up here too.
 # A non-finite loss need not end a run, and so can recur. It gets one finding in this many steps.
@@ -35,6 +36,12 @@ def _plain_norm(tensor: Tensor) -> tuple[float, int]:
     values = tensor.detach().cpu().to_dense().abs().double()
     is_finite = values.isfinite()
     return float(torch.linalg.vector_norm(values[is_finite])), int((~is_finite).sum())
+
+
+def norms_of_all_shards(of_this_rank: Norms, ranks: Ranks) -> Norms:
+    sums = np.array([of_this_rank.values**2, of_this_rank.nonfinite])
+    ranks.add_up([torch.from_numpy(sums)])
+    return Norms(np.sqrt(sums[0]), sums[1])
 
 
 def bad_values(tensors: Mapping[str, Tensor], found: Norms | None = None) -> dict[str, int]:

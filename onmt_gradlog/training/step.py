@@ -23,7 +23,7 @@ from .destination import Destination
 from .diagnosis import Diagnosis
 from .failure_boundary import FailureBoundary
 from .forecast import Forecast
-from .guard import Guard, bad_values, checked_norms
+from .guard import Guard, bad_values, checked_norms, norms_of_all_shards
 from .measuring import Measuring
 from .quantity import Clipping, Passes, StepContext
 from .schedule import Schedule
@@ -115,9 +115,7 @@ class Step:
         return self.proceeds
 
     def _gradients(self) -> dict[str, Tensor]:
-        """Only the optimizer's: nothing zeroes or unscales the `.grad` of any other parameter."""
-        held = self._tools.parameters.optimized.items()
-        return {name: parameter.grad for name, parameter in held if parameter.grad is not None}
+        return self._tools.parameters.gradients()
 
     def _emit(self, event: str) -> None:
         self._tools.measuring.emit(event, self._context)
@@ -125,7 +123,10 @@ class Step:
     def _inspect(self) -> Fault:
         """The ranks have the same gradients, but each has its own loss, and only one the rules."""
         tools, context, row = self._tools, self._context, self.row
-        norms = context.norms = context.norms or checked_norms(context.gradients)
+        norms = context.norms or checked_norms(context.gradients)
+        if tools.parameters.is_sharded:
+            norms = norms_of_all_shards(norms, tools.ranks)
+        context.norms = norms
         self.norms = dict(zip(context.gradients, norms.values.tolist(), strict=True))
         bad: Mapping[str, int] = bad_values(context.gradients, norms)
         wants_replay = False
@@ -218,7 +219,7 @@ class Step:
 
     def _finish(self) -> None:
         tools, context, row = self._tools, self._context, self.row
-        tools.measuring.finish(context, tools.ranks, is_sharded=False)
+        tools.measuring.finish(context, tools.ranks, tools.parameters.is_sharded)
         if context.is_healthy:
             tools.diagnosis.after_step(StepFacts(row, self.norms, context.observations))
         overview = {name: getattr(row, name) for name in _OVERVIEW} | context.overview

@@ -116,3 +116,25 @@ def _guard_copies(target: Any) -> None:
     for name in _COPIERS:
         if hasattr(type(target), name):
             vars(target).setdefault(name, _CleanCopier(target, name))
+
+
+@contextmanager
+def intercept_class(cls: type, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """For objects that we cannot get hold of. It calls `wrapper(plain_function, instance, ...)`."""
+    plain = vars(cls)[name]
+    link = _Link(wrapper, plain)
+
+    @functools.wraps(plain)
+    def function(*args: Any, **kwargs: Any) -> Any:
+        if link.wrapper is None:
+            return plain(*args, **kwargs)
+        return link.wrapper(plain, *args, **kwargs)
+
+    _links[function] = link
+    setattr(cls, name, function)
+    try:
+        yield
+    finally:
+        link.wrapper = None
+        while (outermost := _links.get(vars(cls)[name])) and outermost.wrapper is None:
+            setattr(cls, name, outermost.replaced)

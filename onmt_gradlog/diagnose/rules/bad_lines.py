@@ -1,5 +1,6 @@
 """The rule `bad_lines`."""
 
+import math
 from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple
@@ -27,6 +28,8 @@ class _Candidate(NamedTuple):
 class BadLines(Rule):
     """Fires when a few lines have a summed loss far beyond that of all the others so far.
 
+    Under a good model, it also fires for a shorter line that costs far more than a blind guess.
+
     A long, correct sentence has a high summed loss too. So a line must also be odd: its target is
     far too long for its source, or its tokens are rare.
     """
@@ -45,6 +48,9 @@ class BadLines(Rule):
     # Where there is no source to compare with, a line is odd if each token costs this many times
     # the usual.
     TOKEN_FACTOR = 2
+    # A shorter line must cost this many nats more than a blind guess at it would, and each of its
+    # tokens this many times the usual.
+    OVER_GUESS, SHORT_FACTOR = 40, 3
     # Batches are sorted by length, so the first few do not show what an ordinary line is.
     FIRST_STEPS = 10
     MOST_FINDINGS = 20
@@ -52,6 +58,7 @@ class BadLines(Rule):
     def __init__(self, run: RunContext) -> None:
         super().__init__(run)
         self._highest: list[_Candidate] = []
+        self._costly: list[_Candidate] = []  # Per token. They wait here to be judged.
         self._steps_seen = 0
 
     def after_step(self, facts: StepFacts) -> Iterator[Finding]:
@@ -73,15 +80,20 @@ class BadLines(Rule):
         """Returns whether a line of this step is among the highest."""
         kept = 2 * self.FEW + 1
         lowest = self._highest[-1].summed_loss if len(self._highest) == kept else 0
-        rows = np.flatnonzero(lines.summed_losses > lowest).tolist()
-        if rows:
-            usual, guesses = float(np.nanmedian(lines.losses)), self.run.lines.guess_losses_by_line
-            self._highest += [
-                _Candidate(lines.summed_losses[row], step, lines, row, guesses[row], usual)
-                for row in rows
-            ]
-            self._highest.sort(key=lambda candidate: -candidate.summed_loss)
-            del self._highest[kept:]
+        history = self.run.lines
+        is_high = lines.summed_losses > lowest
+        is_costly = lines.summed_losses > lines.tokens * history.usual_guess_loss + self.OVER_GUESS
+        rows = np.flatnonzero(is_high | is_costly).tolist()
+        usual = float(np.nanmedian(lines.losses)) if rows else math.nan
+        for row in rows:
+            guess_loss = history.guess_losses_by_line[row]
+            candidate = _Candidate(lines.summed_losses[row], step, lines, row, guess_loss, usual)
+            if is_costly[row] and lines.losses[row] > self.SHORT_FACTOR * usual:
+                self._costly.append(candidate)
+            if is_high[row]:
+                self._highest.append(candidate)
+        self._highest.sort(key=lambda candidate: -candidate.summed_loss)
+        del self._highest[kept:]
         return bool(rows)
 
     def _judge(self) -> Iterator[Finding]:
@@ -90,7 +102,9 @@ class BadLines(Rule):
         history, reference = self.run.lines, self._highest[self.FEW].summed_loss
         blind_guesses = self.ORDINARY_LINES * history.mean_tokens * history.usual_guess_loss
         limit = max(self.FACTOR * reference, blind_guesses, self.SMALLEST_LOSS)
-        bad = [one for one in self._highest if one.summed_loss > limit and self._oddity(one)]
+        suspects = [one for one in self._highest if one.summed_loss > limit]
+        suspects += [one for one in self._costly if not any(one is other for other in suspects)]
+        bad, self._costly = [one for one in suspects if self._oddity(one)], []
         # They leave the list, or the next bad line would be compared with them.
         self._highest = [one for one in self._highest if not any(one is other for other in bad)]
         for step in sorted({one.step for one in bad}):
@@ -125,13 +139,22 @@ class BadLines(Rule):
         names, noun = self.run.names, self.run.terms.row
         worst = names.in_a_sentence(suspects[0])
         more = " onmt-gradlog score finds others like it." if self.run.terms.translates else ""
+        loss, tokens = bad[0].summed_loss, suspects[0].tokens
+        if loss > self.FACTOR * reference:
+            cost = (
+                f"The summed loss of {worst} is {loss:,.0f}, where almost no other {noun} has "
+                f"passed {reference:,.0f}"
+            )
+        else:
+            cost = (
+                f"The loss of {worst} is {loss / tokens:.3g} per token, where "
+                f"{bad[0].usual_loss:.2g} is usual"
+            )
         return self.finding(
             step,
             suspects[0].origin.corpus or "data",
             f"The training data has a bad {noun}: {worst}.",
-            f"The summed loss of {worst} is {bad[0].summed_loss:,.0f}, where almost no other "
-            f"{noun} has passed {reference:,.0f}, and {self._oddity(bad[0])}. Mend or remove "
-            f"it.{more}",
+            f"{cost}, and {self._oddity(bad[0])}. Mend or remove it.{more}",
             *names.listing(f"The bad {noun}s of this step", suspects),
             lines=suspects,
         )

@@ -38,7 +38,7 @@ class NotLearning(Rule):
         self._next_check = self.FIRST_CHECK
         self._steps = self._steps_at_dead_rate = 0
         self._peak_rate = 0.0
-        self._is_warming_up = False
+        self._is_warming_up = self._awaits_experiment = False
         self._ratio = math.nan  # Of the latest sampled update to the weights.
 
     def remember(self, row: StepRow) -> None:
@@ -57,15 +57,17 @@ class NotLearning(Rule):
         if ratios := facts.values(UPDATE, "ratio", "group"):
             self._ratio = ratios.get("model", math.nan)
         if margin := facts.get(UpdateMargin):
+            self._awaits_experiment = False
             yield from self._judge(row, margin.factor)
         if progress.steps < self._next_check:
             return
         self._next_check += self._next_check // 2
         over_guess = progress.part(0.75, 1).over_guess
-        if over_guess > self.NO_BETTER:
+        if math.isnan(over_guess) or self._awaits_experiment:  # This trainer cannot run it.
+            yield from self._judge_without_experiment(row)
+        self._awaits_experiment = over_guess > self.NO_BETTER
+        if self._awaits_experiment:
             self.run.requests.add(UpdateMargin)
-        elif math.isnan(over_guess):
-            yield from self._judge_without_tokens(row)
 
     def _judge(self, row: StepRow, margin: float) -> Iterator[Finding]:
         progress = self.run.progress
@@ -104,7 +106,7 @@ class NotLearning(Rule):
                 f"together, and then {self.advice.lower_rate()}.",
             )
 
-    def _judge_without_tokens(self, row: StepRow) -> Iterator[Finding]:
+    def _judge_without_experiment(self, row: StepRow) -> Iterator[Finding]:
         progress = self.run.progress
         early, late = progress.part(0, 0.25).loss, progress.part(0.75, 1).loss
         is_level = abs(early - late) < 0.03 * abs(early)

@@ -145,6 +145,11 @@ class Spike(Rule):
         verb = "holds" if len(leaders) == 1 else "hold"
         share = sum(leader.share for leader in leaders)
         held = f"{len(leaders)} of {count:,} {noun}s {verb} {share:.0%} of the gradient"
+        if not evidence.loss_stands_out(leaders) and not leaders[0].tokens:
+            return "", (
+                f"{held}. Their own losses are unknown, so the cause can be bad data or a step "
+                f"that was too large. Look at these {noun}s first. {cure}"
+            )
         if not evidence.loss_stands_out(leaders):
             return rate, (
                 f"{held}, but with an ordinary loss. The model itself amplifies the gradient, "

@@ -1,10 +1,13 @@
 """`grad` and `applied_grad`: the gradient before and after edits and clipping."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+
+from torch import Tensor
 
 from ...capture.clipping import ClipLedger
 from ...datatypes.measurements import APPLIED_GRAD, GRAD
-from ...measure.statistics import summarize
+from ...measure.statistics import norms, summarize
+from ...util.shards import first_row
 from ..quantity import Outputs, Quantity, Setup, StepContext
 from ..schedule import Interval
 
@@ -23,6 +26,10 @@ class Gradients(Quantity):
         self._ledger: ClipLedger | None = None
         self._clip_factor: float | None = None  # If `applied_grad` is `grad` times this.
 
+    @property
+    def needs_every_rank(self) -> bool:
+        return self.setup.parameters.is_sharded
+
     def size(self) -> Mapping[Interval, int]:
         return self.setup.selected.size(len(self.kinds))
 
@@ -40,7 +47,9 @@ class Gradients(Quantity):
             yield self.setup.selected.whole_tensors(GRAD, step.gradients)
 
     def before_update(self, step: StepContext) -> Outputs:
-        if GRAD.name in self._names and step.is_healthy and not self.setup.options.gradlog_edits:
+        if self.setup.options.gradlog_edits or self.setup.parameters.is_sharded:
+            return ()
+        if GRAD.name in self._names and step.is_healthy:
             self._ledger = ClipLedger.where_worthwhile(step.gradients)
         return ()
 
@@ -72,9 +81,22 @@ class Gradients(Quantity):
             return False
         gates = self.setup.selected.rows(step.gradients).parts if step.due.statistics else ()
         tensors = list(step.gradients.values())
-        step.summaries[GRAD.name] = summarize(tensors, step.due.histograms, parts=gates)
+        if self.setup.parameters.is_sharded and any(gates):
+            of_gates = norms(list(self._gates_of_shards(step, gates))).values
+            summaries = summarize(tensors, step.due.histograms)._replace(part_norms=of_gates)
+        else:
+            summaries = summarize(tensors, step.due.histograms, parts=gates)
+        step.summaries[GRAD.name] = summaries
         self._names[GRAD.name] = list(step.gradients)
         return True
+
+    def _gates_of_shards(self, step: StepContext, gates: Sequence[int]) -> Iterator[Tensor]:
+        """The rows of each gate that this rank holds."""
+        for (name, block), count in zip(step.gradients.items(), gates, strict=True):
+            whole = self.setup.parameters.tensors[name]
+            for gate in range(count):
+                start = gate * len(whole) // count - first_row(whole)
+                yield block[max(0, start) : max(0, start + len(whole) // count)]
 
 
 def _wants_summaries(step: StepContext) -> bool:

@@ -41,7 +41,7 @@ class SourceCheck(Quantity):
             return
         for micro_batch in step.passes.micro_batches[:1]:
             lines = micro_batch.lines()
-            if len(lines) > 1 and lines.source_tokens.all():
+            if len(lines) > 1 and lines.source_tokens.all() and micro_batch.can_run_again:
                 gains = self._gains(micro_batch, lines.summed_losses)
                 if Tally.of(one.gain for one in gains).share >= USES_SOURCE:
                     self._control = micro_batch

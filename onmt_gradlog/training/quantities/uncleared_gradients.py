@@ -30,7 +30,7 @@ class ClearingCheck(Quantity):
         self._has_accumulated = False
 
     def is_due(self, step: int, due: Due) -> bool:
-        return self._steps_left > 0
+        return self._steps_left > 0 and not self.setup.parameters.is_sharded
 
     def on_gradients(self, step: StepContext) -> Outputs:
         self.close()

@@ -30,7 +30,8 @@ class UpdateTrial(Quantity):
         self._before = []
         if step.is_healthy:
             self.setup.requests.discard(UpdateMargin)
-            if any(len(one.lines().target_ids) for one in step.passes.micro_batches[:1]):
+            first = step.passes.micro_batches[:1]
+            if any(one.can_run_again and len(one.lines().target_ids) for one in first):
                 self._before = [weight.detach().clone() for weight in self._weights()]
         return ()
 

@@ -27,6 +27,10 @@ class Updates(Quantity):
         self._form_of_copies: list[object] = []
         self._has_updated = False  # A step that stops the run has no `before_update`.
 
+    @property
+    def needs_every_rank(self) -> bool:
+        return self.setup.parameters.is_sharded
+
     def size(self) -> Mapping[Interval, int]:
         return self.setup.selected.size(len(self.kinds))
 
@@ -35,7 +39,7 @@ class Updates(Quantity):
         return ()
 
     def before_update(self, step: StepContext) -> Outputs:
-        weights = self.setup.parameters.tensors
+        weights = self.setup.parameters.weights()
         tensors = list(weights.values())
         copies = self._buffers_for(tensors)
         step.summaries[WEIGHT.name] = copy_and_summarize(tensors, copies, step.due.histograms)
@@ -43,9 +47,12 @@ class Updates(Quantity):
             yield self.setup.selected.whole_tensors(WEIGHT, weights)
 
     def after_update(self, step: StepContext) -> Outputs:
-        weights, copies, next_step = self.setup.parameters.tensors, self._copies, step.row.step + 1
-        # Reuse the buffer if the next step is sampled too: allocating it costs more than filling
-        # it.
+        weights, copies, next_step = (
+            self.setup.parameters.weights(),
+            self._copies,
+            step.row.step + 1,
+        )
+        # Reuse the buffer if the next step is sampled too: allocating it costs more than filling.
         if not self.is_due(next_step, self.setup.schedule.due(next_step)):
             self._copies = []
         keep = step.due.tensors or self.setup.options.gradlog_cosines

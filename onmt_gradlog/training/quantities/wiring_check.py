@@ -22,14 +22,14 @@ class WiringCheck(Quantity):
         return self._steps_left > 0
 
     def before_update(self, step: StepContext) -> Outputs:
+        self._steps_left -= 1
         if not (step.is_healthy and step.passes.micro_batches):
             return
-        self._steps_left -= 1
         micro_batch = step.passes.micro_batches[0]
         lines = micro_batch.lines()
         # A count of 0 is an unknown one.
         is_short = 0 < lines.source_tokens.max(initial=0) < _FEWEST_TOKENS
-        if not self._steps_left or (len(lines) > 1 and not is_short):
+        if not self._steps_left or (len(lines) > 1 and not is_short and micro_batch.can_run_again):
             self._steps_left = 0
             try:
                 yield check_wiring(self.setup.parameters.model, micro_batch)

@@ -1,0 +1,199 @@
+"""Records a `transformers.Trainer`.
+
+No event of a callback lies between the last backward pass and the clipping, and none shows the
+batch. So we also listen to the model's `forward`, and to two methods of the trainer's accelerator.
+"""
+
+import os
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import accelerate
+import torch
+import transformers
+from accelerate import Accelerator
+from torch import Tensor
+
+from ..datatypes.trainers import Terms, TrainerInfo
+from ..errors import NonFiniteGradient, UsageError
+from ..options import NOTHING_ON
+from ..pytorch.loop_recorder import LoopRecorder, loop_options
+from ..pytorch.model import describe_loop, unwrapped
+from ..pytorch.sample_indices import SampleIndices
+from ..pytorch.trainer_step import TrainerStep
+from ..pytorch.unsupported import DEEPSPEED, FSDP_1, refuse_wrappers
+from ..util.intercept import intercept_class
+from ..util.messages import logger
+from ..util.shadow import shadow
+from .model_inputs import labels_of
+
+FRAMEWORK = "Hugging Face"
+TERMS = Terms(row="sample", schedule=("lr_scheduler_type", "warmup_steps"), translates=False)
+# Those that can explain a difference between two runs. The rest name folders, hubs and tokens.
+_SETTINGS = (
+    *("learning_rate", "lr_scheduler_type", "warmup_steps", "max_grad_norm", "optim"),
+    *("weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "label_smoothing_factor"),
+    *("per_device_train_batch_size", "gradient_accumulation_steps", "gradient_checkpointing"),
+    *("max_steps", "num_train_epochs", "fp16", "bf16", "seed"),
+)
+_TIMINGS = ("_runtime", "_per_second", "_time")
+_NEEDED_HOOKS = (
+    (Accelerator, "backward"),
+    (Accelerator, "clip_grad_norm_"),
+    (Accelerator, "unscale_gradients"),
+    (transformers.TrainerCallback, "on_pre_optimizer_step"),
+    (transformers.TrainerCallback, "on_optimizer_step"),
+)
+
+
+class GradlogCallback(transformers.TrainerCallback):
+    """Record, guard and edit every step of a `Trainer`.
+
+    Args:
+        **options: Those of `watch`. The default `gradlog_dir` is `gradlog` in `output_dir`.
+
+    Example:
+        >>> trainer = Trainer(model, args, ..., callbacks=[GradlogCallback(log_all=True)])
+    """
+
+    def __init__(self, **options: Any) -> None:
+        self._options = loop_options(options, "GradlogCallback", default_interval=None)
+        self._training: _Training | None = None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self.on_train_end(args, state, control)  # An earlier `train()` may have been interrupted.
+        if not self._options.active:
+            logger.warning(NOTHING_ON)
+        elif missing := [name for cls, name in _NEEDED_HOOKS if name not in vars(cls)]:
+            logger.warning(
+                "gradlog records nothing, since transformers %s or accelerate %s lacks %s",
+                *(transformers.__version__, accelerate.__version__, ", ".join(missing)),
+            )
+        else:
+            model, prepared = parts["model"], parts["optimizer"]
+            _refuse_unrecordable(args, model, prepared)
+            optimizer = prepared.optimizer
+            folder, first_step = os.path.join(args.output_dir, "gradlog"), state.global_step + 1
+            info = _trainer_info(args, model, optimizer)
+            loop = LoopRecorder(
+                model, optimizer, info, self._options, folder, first_step, state.max_steps
+            )
+            self._training = _Training(loop, prepared, parts)
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if self._training:
+            self._training.indices.new_epoch()
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if self._training:
+            self._training.expects_batch = True
+
+    on_substep_end = on_step_begin
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if self._training:
+            self._training.begin_step()
+            self._training.step.before_update()
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if self._training:
+            self._training.step.end()
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if self._training:
+            scores = {
+                name: float(value)
+                for name, value in parts["metrics"].items()
+                if isinstance(value, int | float) and not name.endswith(_TIMINGS)
+                if name not in ("epoch", "num_input_tokens_seen")
+            }
+            self._training.loop.validated(scores)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        training, self._training = self._training, None
+        if training:
+            training.loop.close()
+
+
+class _Training:
+    """The hooks of one call of `train()`. They end when its recorder is closed."""
+
+    def __init__(self, loop: LoopRecorder, prepared: Any, parts: Mapping[str, Any]) -> None:
+        self.loop = loop
+        self.step = TrainerStep(loop, prepared.scaler)
+        self.indices = SampleIndices()
+        self.expects_batch = False
+        self._prepared = prepared
+        self._tokenizer = parts.get("processing_class") or parts.get("tokenizer")
+        loader = parts["train_dataloader"]
+        # A dispatcher fetches on one rank and cuts its batches anew, so its indices are unknown.
+        is_dispatched = isinstance(loader, accelerate.data_loader.DataLoaderDispatcher)
+        self._dataset = None if is_dispatched else getattr(loader, "dataset", None)
+        self._losses: list[Tensor] = []
+        model = unwrapped(loop.parameters.model)[1]
+        on_forward = torch.compiler.disable(self._on_forward)
+        for context in (
+            self.indices.listening(),
+            intercept_class(Accelerator, "backward", self._backward),
+            intercept_class(Accelerator, "clip_grad_norm_", self._clip),
+            model.register_forward_pre_hook(on_forward, with_kwargs=True),
+        ):
+            loop.undo.enter_context(context)
+
+    def begin_step(self) -> None:
+        if self.step.has_begun:
+            return
+        parts, self._losses = self._losses, []
+        # The trainer has divided each loss already, and logs their sum, averaged over the ranks.
+        loss = self.loop.mean_over_ranks(sum(float(part) for part in parts))
+        try:
+            self.step.begin([loss for _ in parts])
+        except NonFiniteGradient:
+            self.loop.close()  # A callback is not told when training ends in an error.
+            raise
+
+    def _is_ours(self, accelerator: Any) -> bool:
+        return any(optimizer is self._prepared for optimizer in accelerator._optimizers)
+
+    def _on_forward(self, model: Any, args: Any, inputs: Mapping[str, Any]) -> None:
+        def name_rows() -> None:
+            ids = self.indices.take(self._dataset)
+            self.loop.begin_batch(labels_of(model, args, inputs, ids, self._tokenizer))
+
+        if self.expects_batch and torch.is_grad_enabled():
+            self.expects_batch = False
+            self.loop.attempt("the batches' samples", name_rows)
+
+    def _backward(
+        self, plain: Callable[..., Any], accelerator: Any, loss: Tensor, **kw: Any
+    ) -> Any:
+        if self._is_ours(accelerator):
+            self._losses.append(loss.detach())
+            self.expects_batch = False
+        return plain(accelerator, loss, **kw)
+
+    def _clip(self, plain: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self._is_ours(accelerator):
+            return plain(accelerator, *args, **kwargs)
+        self.begin_step()
+        with shadow(accelerator, unscale_gradients=lambda *_: None):  # We have done that.
+            return self.step.clip(partial(plain, accelerator), *args, **kwargs)
+
+
+def _refuse_unrecordable(args: Any, model: Any, prepared: Any) -> None:
+    if args.deepspeed:
+        raise UsageError(DEEPSPEED)
+    plugin = getattr(prepared.accelerator_state, "fsdp_plugin", None)
+    if plugin is not None and getattr(plugin, "fsdp_version", 1) == 1:
+        raise UsageError(FSDP_1)
+    refuse_wrappers(model, prepared)
+
+
+def _trainer_info(args: Any, model: Any, optimizer: Any) -> TrainerInfo:
+    config = {"model": describe_loop(model, optimizer)["model"]}
+    for key in _SETTINGS:
+        value = getattr(args, key, None)
+        config[key] = getattr(value, "value", value)  # Some are members of an enumeration.
+    versions = {"transformers": transformers.__version__, "torch": str(torch.__version__)}
+    return TrainerInfo("watch", FRAMEWORK, versions, config, TERMS)

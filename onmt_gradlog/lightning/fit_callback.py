@@ -1,0 +1,204 @@
+"""Records Lightning's `Trainer.fit`.
+
+A callback hears of the moment before the clipping, but not of the moments before and after the
+update. For those we listen to the trainer's precision plugin.
+"""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from ..datatypes.trainers import Terms, TrainerInfo
+from ..errors import UsageError
+from ..options import NOTHING_ON
+from ..pytorch.batch_labels import BatchLabels
+from ..pytorch.loop_recorder import LoopRecorder, loop_options
+from ..pytorch.mistakes import OwnClipping
+from ..pytorch.model import describe_loop
+from ..pytorch.sample_indices import SampleIndices
+from ..pytorch.trainer_step import TrainerStep
+from ..pytorch.unsupported import DEEPSPEED, FSDP_1
+from ..util.intercept import intercept
+from ..util.messages import logger
+from ..util.shadow import shadow
+
+FRAMEWORK = "Lightning"
+TERMS = Terms("sample", "lr", "gradient_clip_val", warm_up="", schedule=(), translates=False)
+_SETTINGS = ("gradient_clip_val", "accumulate_grad_batches", "precision", "max_steps", "max_epochs")
+_NEEDED_HOOKS = ("_after_closure", "optimizer_step")
+
+
+class GradlogCallback(pl.Callback):
+    """Record, guard and edit every step of a `Trainer`. Of several optimizers, it takes the first.
+
+    Args:
+        **options: Those of `watch`. The default `gradlog_dir` is `gradlog` in `default_root_dir`.
+
+    Example:
+        >>> trainer = lightning.Trainer(callbacks=[GradlogCallback(log_all=True)])
+    """
+
+    def __init__(self, **options: Any) -> None:
+        self._options = loop_options(options, "GradlogCallback", default_interval=None)
+        self._fit: _Fit | None = None
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        if not self._options.active:
+            logger.warning(NOTHING_ON)
+            return
+        if isinstance(trainer.strategy, pl.strategies.DeepSpeedStrategy):
+            raise UsageError(DEEPSPEED)
+        if isinstance(trainer.strategy, pl.strategies.FSDPStrategy):
+            raise UsageError(FSDP_1)
+        plugin = trainer.precision_plugin
+        if missing := [name for name in _NEEDED_HOOKS if not hasattr(plugin, name)]:
+            logger.warning(
+                "gradlog records nothing, since Lightning %s lacks %s",
+                *(pl.__version__, ", ".join(missing)),
+            )
+            return
+        self._fit = _Fit(trainer)
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._fit is None:
+            return
+        optimizer = _only_optimizer(trainer)
+        config = describe_loop(pl_module, optimizer)
+        config |= {key: getattr(trainer, key) for key in _SETTINGS}
+        versions = {"lightning": pl.__version__, "torch": str(torch.__version__)}
+        info = TrainerInfo("watch", FRAMEWORK, versions, config, TERMS)
+        folder = os.path.join(trainer.default_root_dir, "gradlog")
+        steps = (trainer.global_step + 1, _last_step(trainer))
+        self._fit.start(LoopRecorder(pl_module, optimizer, info, self._options, folder, *steps))
+
+    def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._fit:
+            self._fit.indices.new_epoch()
+
+    def on_train_batch_start(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if self._fit:
+            self._fit.loop.attempt("the batches' samples", partial(self._fit.name_rows, batch))
+
+    def on_before_backward(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: Tensor
+    ) -> None:
+        if self._fit:
+            self._fit.losses.append(loss.detach())
+
+    def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._fit and not trainer.sanity_checking:
+            self._fit.validated()
+
+    def on_exception(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
+    ) -> None:
+        self.teardown(trainer, pl_module, "fit")
+
+    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        fit, self._fit = self._fit, None
+        if fit:
+            fit.undo.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Lightning pickles its callbacks to start processes. Hooks do not travel."""
+        return vars(self) | {"_fit": None}
+
+
+class _Fit:
+    """The hooks of one call of `fit()`."""
+
+    def __init__(self, trainer: pl.Trainer) -> None:
+        self.undo = ExitStack()
+        self.indices = SampleIndices()
+        self.undo.enter_context(self.indices.listening())
+        # As they reach `backward`: divided by the accumulation, and multiplied by the loss scale.
+        self.losses: list[Tensor] = []
+        self._trainer = trainer
+        self._validation_names: set[str] = set()
+        self._own_clipping = OwnClipping("leave the clipping to Trainer(gradient_clip_val=...)")
+
+    def start(self, loop: LoopRecorder) -> None:
+        self.loop, plugin = loop, self._trainer.precision_plugin
+        self.undo.callback(loop.close)
+        self._step = TrainerStep(loop, getattr(plugin, "scaler", None))
+        self.undo.enter_context(intercept(plugin, "optimizer_step", self._optimizer_step))
+        self.undo.enter_context(intercept(plugin, "_after_closure", self._after_closure))
+        self.undo.enter_context(intercept(self._trainer.lightning_module, "log", self._log))
+
+    def name_rows(self, batch: Any) -> None:
+        ids = self.indices.take(getattr(self._trainer.train_dataloader, "dataset", None))
+        values = (
+            list(batch.values()) if hasattr(batch, "values") and hasattr(batch, "keys") else batch
+        )
+        shapes = [
+            leaf.shape for leaf in tree_leaves(values) if torch.is_tensor(leaf) and leaf.dim()
+        ]
+        if ids and (not shapes or any(len(ids) in shape[:2] for shape in shapes)):
+            self.loop.begin_batch(BatchLabels(ids=ids))
+        elif shapes:
+            self.loop.begin_batch(BatchLabels(ids=[None for _ in range(shapes[0][0])]))
+
+    def validated(self) -> None:
+        """Lightning keeps training's metrics in the same place, so we go by what was logged."""
+        scores = {
+            name: float(value)
+            for name, value in self._trainer.callback_metrics.items()
+            if name.split("/dataloader_idx")[0] in self._validation_names and value.numel() == 1
+        }
+        self.loop.validated(scores)
+
+    def _log(self, plain: Callable[..., Any], name: str, *args: Any, **kwargs: Any) -> Any:
+        if self._trainer.validating:
+            self._validation_names.add(name)
+        return plain(name, *args, **kwargs)
+
+    def _optimizer_step(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            result = plain(*args, **kwargs)
+        except BaseException as error:
+            self._step.abandon(error)
+            raise
+        self._step.end()
+        return result
+
+    def _after_closure(self, plain: Callable[..., Any], model: Any, optimizer: Any) -> None:
+        """Lightning calls its hooks and clips in here, after the last backward pass."""
+        losses, self.losses = self.losses, []
+        if optimizer is not self.loop.optimizer or not losses:
+            plain(model, optimizer)
+            return
+        factor = self._trainer.accumulate_grad_batches / (self._step.loss_scale or 1)
+        step = self._step.begin([factor * float(loss) for loss in losses])
+        clip = partial(self._step.clip, torch.nn.utils.clip_grad_norm_)
+        with shadow(torch.nn.utils, clip_grad_norm_=clip):
+            plain(model, optimizer)
+        self._step.before_update()
+        if self.loop.is_writer:
+            self._own_clipping.after_step(step.row, step.norms)
+
+
+def _only_optimizer(trainer: pl.Trainer) -> torch.optim.Optimizer:
+    if not trainer.optimizers:
+        raise UsageError("GradlogCallback needs an optimizer, and configure_optimizers gave none")
+    optimizer = trainer.optimizers[0]
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise UsageError("GradlogCallback cannot record LBFGS; use watch() in a plain loop")
+    if len(trainer.optimizers) > 1:
+        logger.warning("gradlog records only the first of this module's optimizers")
+    return optimizer
+
+
+def _last_step(trainer: pl.Trainer) -> int | None:
+    steps = trainer.estimated_stepping_batches
+    return int(steps) if 0 < steps < float("inf") else None

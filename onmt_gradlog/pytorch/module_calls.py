@@ -1,0 +1,130 @@
+"""One call of a user's module in training, with all that it takes to repeat it.
+
+We never see how a loop gets from the module's output to its loss. But the real backward pass
+sends a gradient c into that output. The inner product of c with one row of the output then has
+the same gradient as that row's part of the loss, and stands in for it.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from ..analysis.micro_batch import RowInput
+from ..measure.values import device_of, start_copy_to_host
+from ..util.autocast import autocast_state
+from ..util.random_state import random_state
+
+_PLAIN_VALUES = (Tensor, bool, int, float, str, type(None), torch.dtype, torch.device)
+
+
+class RowAxes(NamedTuple):
+    """Tells which axis of a tensor runs over the rows of the batch, by its size."""
+
+    rows: int
+    may_be_time_first: bool
+
+    def of(self, tensor: Tensor) -> int | None:
+        axes = [axis for axis, size in enumerate(tensor.shape[:2]) if size == self.rows]
+        if len(axes) == 2 and self.may_be_time_first and self.rows > 1:
+            return None
+        return axes[0] if axes else None
+
+
+@dataclass
+class Output:
+    """One tensor that the call returned."""
+
+    place: int  # Among the call's outputs.
+    axis: int | None
+    # The difference of the last two logits at each position, by which a loss can be matched to it.
+    fingerprint: Tensor | None
+    gradient: Tensor | None = None
+
+
+class RecordedCall:
+    """Make it just before the call, since it notes the state of the random generators."""
+
+    def __init__(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], axes: RowAxes
+    ) -> None:
+        self.module = module
+        self.outputs: list[Output] = []
+        self._axes = axes
+        self._values, self._structure = tree_flatten((args, kwargs))
+        self._versions = self._current_versions()
+        self._values = [v.detach() if isinstance(v, Tensor) else v for v in self._values]
+        device = device_of(module)
+        self._rewind, self._autocast = random_state(device), autocast_state(device)
+
+    def note_outputs(self, outputs: list[Tensor]) -> list[tuple[Output, Tensor]]:
+        noted = []
+        for place, tensor in enumerate(outputs):
+            if tensor.requires_grad:
+                fingerprint = None
+                if tensor.dim() in (2, 3) and tensor.shape[-1] > 1:
+                    logits = tensor.detach()
+                    fingerprint = start_copy_to_host((logits[..., -1] - logits[..., -2]).float())
+                self.outputs.append(Output(place, self._axes.of(tensor), fingerprint))
+                noted.append((self.outputs[-1], tensor))
+        return noted
+
+    def obstacle(self) -> str:
+        """Why the call cannot be repeated, or nothing."""
+        for value in self._values:
+            if not isinstance(value, _PLAIN_VALUES):
+                return f"the model was given a {type(value).__name__}, which it might change"
+        if self._current_versions() != self._versions:
+            return "the batch was changed in place"
+        if any(output.axis is None and output.gradient is not None for output in self.outputs):
+            return "it is not clear which axis of the model's output runs over the rows"
+        return ""
+
+    def run_again(self, autocast: bool) -> tuple[list[RowInput], list[Tensor]]:
+        """Returns the inputs that have rows, and the outputs."""
+        values, inputs = list(self._values), []
+        for place, value in enumerate(values):
+            if not isinstance(value, Tensor):
+                continue
+            axis, is_real_valued = self._axes.of(value), value.is_floating_point()
+            is_square_mask = is_real_valued and value.shape == (self._axes.rows, self._axes.rows)
+            if axis is not None and not is_square_mask:
+                value = value.detach().requires_grad_(is_real_valued and value.dim() > 1)
+                inputs.append(RowInput(value, axis))
+            values[place] = value.clone()  # The model may change it in place.
+        args, kwargs = tree_unflatten(values, self._structure)
+        self._rewind()
+        with self._autocast() if autocast else nullcontext():
+            _, outputs = call_for_outputs(self.module, self.module.forward, args, kwargs)
+        return inputs, outputs
+
+    def _current_versions(self) -> list[int]:
+        tensors = (value for value in self._values if isinstance(value, Tensor))
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def call_for_outputs(
+    module: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, list[Tensor]]:
+    """Returns the result, and the tensors through which the loss depends on this call.
+
+    A model that computes its own loss may return only a copy of its logits. Hugging Face's models
+    name the layer that makes the real ones.
+    """
+    logits: list[Tensor] = []
+    with ExitStack() as hooks:
+        if (head := _output_layer(module)) is not None:
+            hooks.enter_context(head.register_forward_hook(lambda *call: logits.append(call[2])))
+        result = forward(*args, **kwargs)
+    found = logits or tree_leaves(getattr(result, "logits", result))
+    return result, [leaf for leaf in found if isinstance(leaf, Tensor) and leaf.dim() > 0]
+
+
+def _output_layer(module: nn.Module) -> nn.Module | None:
+    getter = getattr(module, "get_output_embeddings", None)
+    layer = getter() if callable(getter) else None
+    return layer if isinstance(layer, nn.Module) else None
