@@ -53,7 +53,9 @@ DECAY = {"start_decay_steps": 50, "decay_steps": 5}
 # Each of these says, in its first sentence, that the steps are too large.
 HIGH_RATE = ("diverging", "update_too_large", "attention_saturated", "activations_growing")
 OUT_OF_STEP = ("misaligned", "source_ignored")
-UNKNOWN, GARBAGE, STALL = ("unknown_tokens",), ("bad_lines",), ("not_learning",)
+SPIKE_OF_A_LINE = "spike, with its line"
+GARBAGE = ("bad_lines", SPIKE_OF_A_LINE)
+UNKNOWN, STALL = ("unknown_tokens",), ("not_learning",)
 
 FAULTY = [
     Case("One garbage line", OPENNMT, RNN, GARBAGE, spoil.garbage_line),

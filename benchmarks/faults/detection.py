@@ -18,7 +18,7 @@ from onmt_gradlog.util.text import read_lines
 
 from ..workload import print_table
 from . import runs
-from .cases import FAULTY, HEALTHY, Case
+from .cases import FAULTY, HEALTHY, SPIKE_OF_A_LINE, Case
 from .corpus_faults import Pairs
 
 # The size of the model and the seed. The rules' thresholds were set on the first alone.
@@ -54,7 +54,8 @@ def measure(
             rows.append([case.title, case.trainer])
             for outcome in (next(outcomes) for _ in variants):
                 is_right = outcome.rule in (case.causes or [""])
-                right += is_right
+                if is_right:
+                    right += 1
                 rows[-1].append(_cell(outcome, is_right))
         print_table(f"{title}: the verdict is right in {right} of {len(jobs)}", header, rows)
 
@@ -73,6 +74,8 @@ def _run(case: Case, pairs: Pairs, size: int, seed: int) -> Outcome:
     run = open_run(folder / runs.RUN_FOLDER)
     causes = [problem.cause for problem in problems(run.findings())]
     rule, step = (causes[0].rule, causes[0].step) if causes else ("", 0)
+    if rule == "spike" and "because of" in causes[0].summary:
+        rule = SPIKE_OF_A_LINE
     print(f"{case.title} ({case.trainer}): {run.verdict()}", file=terminal, flush=True)
     shutil.rmtree(folder)
     return Outcome(rule, step)

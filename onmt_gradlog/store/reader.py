@@ -98,7 +98,7 @@ class Run:
     ) -> pd.DataFrame:
         """Columns step, kind, level, name, stat and value.
 
-        `name` is one or more globs. Whole layers come only with `level="layer"`.
+        `name` is one or more globs. Layers come only with `level="layer"` or `kind="activation"`.
         """
         shown = self._launches()
         stats_by_kind = {each: _statistics(shown, each) for each in _kinds(shown)}
@@ -109,6 +109,9 @@ class Run:
         for each in stats_by_kind if kind is None else [kind]:
             stats = [known for known in stats_by_kind[each] if stat in (None, known)]
             wide = _wide(shown if stats else [], each, stats, level)
+            # A layer can have the name of a group, so it comes only when it is asked for.
+            if level is None and (kind is None or kind in PARAMETER_KINDS):
+                wide = wide[wide["level"] != "layer"]
             if name is not None:
                 wide = wide[wide["name"].isin(_matching(wide["name"].unique(), name))]
             frames.append(_long(wide, each, stats))
@@ -299,10 +302,7 @@ def _wide(shown: Sequence[Launch], kind: str, stats: list[str], level: str | Non
         table = table.reindex(columns=[*_ROW, *stats])
     else:
         table = read_table(shown, kind, [*_ROW, *stats])
-    if level:
-        return table[table["level"] == level]
-    # A layer of parameters can have the name of a group, so it comes only when it is asked for.
-    return table[table["level"] != "layer"] if kind in PARAMETER_KINDS else table
+    return table[table["level"] == level] if level else table
 
 
 def _layers(launch: Launch, kind: str) -> pd.DataFrame:

@@ -19,6 +19,7 @@ from ..edits.pipeline import Pipeline
 from ..errors import NonFiniteGradient
 from ..util.messages import describe_error
 from ..util.ranks import Ranks
+from ..util.shards import local
 from .destination import Destination
 from .diagnosis import Diagnosis
 from .failure_boundary import FailureBoundary
@@ -115,7 +116,9 @@ class Step:
         return self.proceeds
 
     def _gradients(self) -> dict[str, Tensor]:
-        return self._tools.parameters.gradients()
+        """With plain torch alone, since the guard needs these even if all else has failed."""
+        held = self._tools.parameters.optimized.items()
+        return {name: local(p.grad) for name, p in held if p.grad is not None}
 
     def _emit(self, event: str) -> None:
         self._tools.measuring.emit(event, self._context)

@@ -97,7 +97,9 @@ def test_a_batch_that_runs_out_of_memory_drops_its_step(project):
     def fail_once(trainer):
         calls = []
 
-        def fail(*_):
+        def fail(decoder, *_):
+            if not decoder.training:  # Our checks of the wiring.
+                return
             calls.append(1)
             if len(calls) == 3:
                 raise RuntimeError("CUDA out of memory")

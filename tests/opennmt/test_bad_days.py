@@ -254,7 +254,7 @@ def test_running_out_of_memory_ourselves_costs_one_sample(project, place, lost):
         == 1 + ("probe" in lost)
     )
     kinds = project.run().scalars().groupby("step")["kind"].agg(set)
-    assert kinds[1] - kinds[2] == lost
+    assert kinds[1] - kinds[2] == (lost | {"probe_loss"} if "probe" in lost else lost)
     assert kinds[3] == kinds[1]
 
 

@@ -9,8 +9,9 @@ import pytest
 import torch
 import yaml
 
-from onmt_gradlog import open_run, trace
+from onmt_gradlog import open_run
 from onmt_gradlog.options import TABLE
+from tests.support.plain_model import Plain
 from tests.support.plant import gradient_hook, on_trainer, one_nan
 from tests.support.process import Process
 from tests.support.workspace import ROOT, sentence_pairs
@@ -80,12 +81,10 @@ def test_explain_a_wrong_translation(project, pairs):
     (sentence,) = open_run(project / "why").sentences(60)
     assert sentence.states["attribution"].shape == (len(sentence.tgt), 3)
     table = pd.read_table(project / "influence.tsv", index_col="line")
-    wrong, right = (
-        trace(project / "model_step_1000.pt", ["a b c"], [text]).gradients
-        for text in ("A J C", "A B C")
-    )
-    for line, own in ((65, wrong), (66, right)):
-        expected = sum((own[name] * (wrong[name] - right[name])).sum() for name in own)
+    plain = Plain(project, step=1000)
+    wrong, right = (plain.loss_and_gradient("a b c", text)[1] for text in ("A J C", "A B C"))
+    for line, gradient in ((65, wrong), (66, right)):
+        expected = gradient @ (wrong - right)
         assert table["influence"][line] == pytest.approx(expected.item(), rel=1e-3)
     assert table["influence"][65] > 0 > table["influence"][66]
 

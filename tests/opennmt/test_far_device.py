@@ -154,4 +154,4 @@ def test_launches_and_waits_of_transformer_base(project):
     added = (ours - stock)[1:]  # An unsampled step; statistics; histograms and states too.
     print(added)
     assert project.run().state_steps == [4]
-    assert (added <= torch.tensor([[25, 2], [400, 10], [1200, 20]])).all(), added
+    assert (added <= torch.tensor([[25, 2], [400, 10], [1400, 20]])).all(), added

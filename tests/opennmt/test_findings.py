@@ -128,7 +128,9 @@ def test_batch_dropped(project, accum_count):
     def run_out_of_memory(trainer):
         calls = []
 
-        def fail(*_):
+        def fail(decoder, *_):
+            if not decoder.training:  # Our checks of the wiring.
+                return
             calls.append(1)
             if len(calls) == accum_count + 1:
                 raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")

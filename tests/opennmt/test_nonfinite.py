@@ -67,7 +67,9 @@ def test_the_replay_finds_the_module_and_the_micro_batch(project, model, directi
     def plant(trainer):
         module, inputs, marked = trainer.model.get_submodule(name), [], []
         plain = module.forward
-        trainer.model.register_forward_pre_hook(lambda _, args: inputs.append(args[0]))
+        trainer.model.register_forward_pre_hook(
+            lambda model, args: inputs.append(args[0]) if model.training else None
+        )
 
         def forward(x):
             # Only for the very values, dropout included, of the second batch of step 2.

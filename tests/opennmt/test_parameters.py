@@ -1,6 +1,7 @@
 """The four parameter kinds and the step table, against an independent capture from stock."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -236,6 +237,7 @@ def test_tensorboard_holds_what_open_run_does(project):
     run, board = project.run(), events.read(project / "model_gradlog/tensorboard")
     curves = "norm rms ratio cosine_prev cosine_grad saturated_low saturated_high entropy"
     scalars = run.scalars().query(f"stat in {curves.split()}")
+    scalars = pd.concat([scalars, run.scalars("activation")], ignore_index=True)
     tags = scalars["kind"] + "_" + scalars["stat"] + "/" + scalars["name"]
     steps, ratio = run.steps(), run.scalars("update", "model", "ratio")["value"]
     overview = {name: steps[name] for name in ("loss", "grad_norm", "learning_rate", "clip_factor")}

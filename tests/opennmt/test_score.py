@@ -11,6 +11,7 @@ import torch
 from onmt_gradlog import GradlogError, score
 from onmt_gradlog.analysis import score_job
 from onmt_gradlog.cli.main import main
+from onmt_gradlog.cli.score_summary import ScoreSummary
 from tests.support.plain_model import Plain
 from tests.support.project import MODELS, models
 from tests.support.workspace import sentence_pairs
@@ -105,13 +106,16 @@ def test_the_command_prints_the_most_influential_lines(project):
     flags = ["score", "-model", project.path(), "-src", "all.src", "-tgt", "all.tgt"]
     flags += ["-explain_src", "wrong.src", "-explain_tgt", "wrong.tgt", "-output", "scores.tsv"]
 
-    printed = project.command(*flags).log.split("by influence:\n")[1].splitlines()
-    found = table(project)
+    result, found = project.command(*flags), table(project)
     assert found["influence"].notna().sum() == 41  # Training takes a line with a NUL too.
-    assert [line.split()[:4] for line in printed] == [
-        [f"{row.influence:.3g}", "all.src,", "line", f"{row.line}:"]
-        for row in found.nlargest(10, "influence").itertuples()
+    ends = [
+        *found.query("influence > 0").nlargest(10, "influence").itertuples(),
+        *found.query("influence < 0").nsmallest(10, "influence").itertuples(),
     ]
+    assert [line.split()[:4] for line in result.lines(" => ")] == [
+        [f"{row.influence:.3g}", "all.src,", "line", f"{row.line}:"] for row in ends
+    ]
+    assert result.lines("teach against it") and not result.lines("worst lines")
     assert project.command(*flags, "-explain_ref", "wrong.tgt").lines("None has a positive")
 
 
@@ -148,8 +152,8 @@ def test_two_ranks_give_the_same_table_as_one_process(project, config):
     first, second = (rank.wait() for rank in ranks)
     alone = project.command(*flags, "one.tsv", prepare=small_windows)
     assert project.read("two.tsv") == project.read("one.tsv")
-    assert first.log.split("The 10 worst")[1] == alone.log.split("The 10 worst")[1]
-    assert not second.lines("worst")
+    assert first.log.split("by influence:")[1] == alone.log.split("by influence:")[1]
+    assert not second.lines("by influence")
 
 
 @pytest.mark.parametrize(
@@ -158,7 +162,7 @@ def test_two_ranks_give_the_same_table_as_one_process(project, config):
 def test_an_interrupted_job_leaves_no_table(project, config, sent, code):
     def interrupt():
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        score_job.Digest.add = lambda *_: os.kill(os.getpid(), sent)
+        ScoreSummary.add = lambda *_: os.kill(os.getpid(), sent)
 
     project.command(
         "score",

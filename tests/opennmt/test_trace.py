@@ -15,6 +15,7 @@ from onmt_gradlog import open_run, trace
 from onmt_gradlog.opennmt.installed import GENERATION
 from tests.support import slow
 from tests.support.plain_model import Plain
+from tests.support.plant import on_trainer
 from tests.support.project import MODELS, VERSION, Project, models
 from tests.support.workspace import PROBES, sentence_pairs
 
@@ -100,11 +101,20 @@ def test_flow_by_lag_equals_autograd_sentence_by_sentence(project, model):
 @pytest.mark.parametrize("model", models("bilstm-bridge", "cnn", "transformer"))
 def test_probes_equal_a_trace_of_the_same_weights(project, model):
     keys = {"log_hidden_states": True, "gradlog_state_every": 3, "save_checkpoint_steps": 2}
+
+    def keep_the_weights_of_step_3(trainer):
+        """A CNN's eval weights are averages, which step 3's own forward pass has moved."""
+        trainer.optim._optimizer.register_step_pre_hook(
+            lambda *_: torch.save(trainer.model.state_dict(), "before.pt")
+        )
+
     project.train(**keys, **PROBES, **MODELS[model])
-    lines = [project.read(f"probe.{side}").splitlines() for side in ("src", "tgt")]
-    traced, run = trace(project / "model_step_2.pt", *lines, flow=True), project.run()
-    # A CNN's eval weights are averages, which step 3's own forward pass has moved a little.
-    tolerance = 0.5 if model == "cnn" else 1e-5
+    project.stock(prepare=on_trainer(keep_the_weights_of_step_3), **MODELS[model])
+    saved, before = project.checkpoint(step=2), torch.load(project / "before.pt")
+    saved["model"] = {name: before[name] for name in saved["model"]}
+    torch.save(saved, project.path(step=2))
+    traced, run = trace(project.path(step=2), *project.lines("probe"), flow=True), project.run()
+    tolerance = 1e-5
     for probe, sentence in zip(run.sentences(3, "probe"), traced.sentences, strict=True):
         assert (probe.src, probe.tgt, probe.line) == (sentence.src, sentence.tgt, sentence.line)
         assert probe.states.keys() == sentence.states.keys()

@@ -95,4 +95,4 @@ def test_with_no_switch_nothing_is_written(project):
     project.stock()
     project.assert_same_weights()
     assert not (project / "model_gradlog").exists()
-    assert len(result.lines("gradlog is off: set log_gradients")) == 1
+    assert len(result.lines("gradlog is off: to record this run, set log_all")) == 1

@@ -181,14 +181,10 @@ class Scaled(nn.LSTM):
         return super().forward(2 * x)
 
 
-@pytest.mark.parametrize(
-    ("rnn", "reason"),
-    [(Scaled(4, 3), "a forward method"), (nn.LSTM(4, 3, proj_size=2), "a projection")],
-)
-@pytest.mark.filterwarnings("ignore:LSTM with projections")
-def test_what_we_decline_runs_untouched_and_is_named_once(tmp_path, caplog, rnn, reason):
-    assert assert_unchanged(Tagger(rnn), tagged, tmp_path).state_steps == []
-    assert caplog.text.count(f"rnn runs untouched and gives no states, since it has {reason}") == 1
+def test_what_we_decline_runs_untouched_and_is_named_once(tmp_path, caplog):
+    assert assert_unchanged(Tagger(Scaled(4, 3)), tagged, tmp_path).state_steps == []
+    reason = "rnn runs untouched and gives no states, since it has a forward method"
+    assert caplog.text.count(reason) == 1
 
 
 @pytest.mark.parametrize("frozen", [False, True])

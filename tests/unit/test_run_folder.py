@@ -250,10 +250,10 @@ def test_what_is_not_a_readable_run_says_which(folder, workspace):
     assert workspace.command("show", "absent", expect=2).lines("absent does not exist")
     assert workspace.command("show", "train.src", expect=2).lines("is a file, not a run folder")
     assert workspace.command("report", ".", expect=2).lines("did you mean run?")
-    (folder / "manifest.json").write_text(json.dumps({"format": "onmt-gradlog", "version": 3}))
-    assert workspace.command("show", folder, expect=2).lines("the newer format version 3")
+    (folder / "manifest.json").write_text(json.dumps({"format": "onmt-gradlog", "version": 99}))
+    assert workspace.command("show", folder, expect=2).lines("the newer format version 99")
     model = torch.nn.Linear(1, 1)
-    with pytest.raises(GradlogError, match="the newer format version 3"):
+    with pytest.raises(GradlogError, match="the newer format version 99"):
         watch(
             model,
             torch.optim.SGD(model.parameters(), 0),

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...datatypes.lines import Lines
 from ...datatypes.rows import Finding
-from ..evidence import WRECKED_LOSS, suspects_of
+from ..evidence import WRECKED_LOSS, Evidence, suspects_of
 from ..facts import EndOfRun, StepFacts
 from ..rule import Rule, RunContext
 
@@ -67,9 +67,9 @@ class BadLines(Rule):
             return
         self._steps_seen += 1
         has_news = self._offer(facts.row.step, lines)
-        if self._steps_seen == self.FIRST_STEPS or (
-            has_news and self._steps_seen > self.FIRST_STEPS
-        ):
+        self._leave_to_spike(facts.get(Evidence) or Evidence())
+        is_first_look = self._steps_seen == self.FIRST_STEPS
+        if is_first_look or (has_news and self._steps_seen > self.FIRST_STEPS):
             yield from self._judge()
 
     def on_event(self, step: int, event: object) -> Iterator[Finding]:
@@ -95,6 +95,13 @@ class BadLines(Rule):
         self._highest.sort(key=lambda candidate: -candidate.summed_loss)
         del self._highest[kept:]
         return bool(rows)
+
+    def _leave_to_spike(self, evidence: Evidence) -> None:
+        """A line that made the whole step jump is named by that rule, with its share."""
+        first = evidence.suspects[:1]
+        if len(evidence.suspects) > 2 and first[0].share > 0.5 and evidence.loss_stands_out(first):
+            for kept in (self._highest, self._costly):
+                kept[:] = [one for one in kept if one.lines.origins[one.row] != first[0].origin]
 
     def _judge(self) -> Iterator[Finding]:
         if len(self._highest) <= self.FEW:
