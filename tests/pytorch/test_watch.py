@@ -270,3 +270,23 @@ def test_copies_to_the_host_do_not_grow_with_the_parameters(options):
         return counter.count
 
     assert 0 < copies(30) == copies(90) < 30
+
+
+def test_clipping_with_two_groups_is_torchs_bit_for_bit(options):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(12)))
+    twin = copy.deepcopy(model)
+    for one in (model, twin):
+        groups = [
+            {"params": [getattr(layer, name) for layer in one]} for name in ("bias", "weight")
+        ]
+        optimizer = torch.optim.SGD(groups, 0.1)
+        watcher = one is model and watch(model, optimizer, max_grad_norm=0.01, **options)
+        for _ in range(20):
+            backward(one)
+            if not watcher:
+                nn.utils.clip_grad_norm_(twin.parameters(), 0.01)
+            optimizer.step()
+        if watcher:
+            watcher.close()
+    assert same_weights(model, twin)

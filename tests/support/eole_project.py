@@ -14,10 +14,12 @@ from eole.config.training import TrainingConfig
 import onmt_gradlog.eole.launch
 import onmt_gradlog.eole.loading  # noqa: F401
 from onmt_gradlog.cli.train import main_for_eole
+from tests.support.translations import FAST
 from tests.support.workspace import Trainings
 
 RNN = {"architecture": "rnn", "layers": 2, "hidden_size": 16, "embeddings": {"word_vec_size": 16}}
 TRANSFORMER = RNN | {"architecture": "transformer", "heads": 2, "transformer_ff": 24}
+_WIDER = {"layers": 1, "hidden_size": 32, "embeddings": {"word_vec_size": 32}}
 
 
 def eole_train():
@@ -48,6 +50,16 @@ class EoleProject(Trainings):
             "tgt_vocab": None,
             "data": {"corpus_1": {"path_src": "train.src"}, "valid": {"path_src": "probe.src"}},
         },
+    }
+
+    WITHOUT_POSITIONS = {  # noqa: RUF012
+        "model": TRANSFORMER | {"embeddings": {"word_vec_size": 16, "position_encoding_type": None}}
+    }
+    LEARNERS = {  # noqa: RUF012
+        "rnn": FAST | {"model": RNN | _WIDER | {"encoder": {"encoder_type": "brnn"}}},
+        "transformer": FAST
+        | {"model": TRANSFORMER | _WIDER, "learning_rate": 0.005}
+        | {"param_init_method": "xavier_uniform"},
     }
 
     def config(self, name="model", **keys):

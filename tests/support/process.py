@@ -1,12 +1,17 @@
 """Real processes that start fast: forks of the test process, which has done the imports."""
 
 import itertools
+import logging
 import os
 import signal
 import sys
 import traceback
 import warnings
 from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import distributed
 
 _numbers = itertools.count()
 
@@ -57,3 +62,20 @@ class Process:
         if expect in (2, 3):
             assert "Traceback" not in result.log, result.log[-6000:]
         return result
+
+
+def on_ranks(function, folder, ranks=1):
+    """Returns what `function()` gives in each of some forks. Several form a gloo job."""
+
+    def run(rank):
+        logging.basicConfig(force=True)  # In place of pytest's handlers.
+        if ranks > 1:
+            os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
+            os.environ.update(LOCAL_WORLD_SIZE=str(ranks), MASTER_ADDR="127.0.0.1")
+            distributed.init_process_group("gloo", f"file://{place}", rank=rank, world_size=ranks)
+        torch.save(function(), f"{place}.{rank}")
+
+    place = folder / f"job-{next(_numbers)}"
+    processes = [Process(partial(run, rank), folder) for rank in range(ranks)]
+    logs = [process.wait() for process in processes]
+    return [torch.load(f"{place}.{rank}", weights_only=False) for rank in range(ranks)], logs[0]

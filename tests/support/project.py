@@ -10,6 +10,7 @@ import yaml
 
 import onmt_gradlog.opennmt.commands  # noqa: F401
 from onmt_gradlog.cli import train as train_command
+from tests.support.translations import FAST
 from tests.support.workspace import ROOT, Trainings
 
 VERSION = tuple(int(part) for part in onmt.__version__.split("."))
@@ -61,6 +62,16 @@ class Project(Trainings):
     ours, theirs = train_command.main, onmt.bin.train.main
     FILTER = {"transforms": ["filtertoolong"], "src_seq_length": 7}  # noqa: RUF012
     MODELS = {**MODELS, "gru-fused": MODELS["bigru-fused"]}  # noqa: RUF012
+
+    WITHOUT_POSITIONS = TRANSFORMER | {"position_encoding": False}
+    # Keys with which a model soon learns the pairs of `translations.py`.
+    LEARNERS = {  # noqa: RUF012
+        "rnn": FAST | {SIZE_KEY: 32, "word_vec_size": 32, "layers": 1, "encoder_type": "brnn"},
+        "transformer": FAST
+        | TRANSFORMER
+        | {SIZE_KEY: 32, "word_vec_size": 32, "layers": 1, "learning_rate": 0.005}
+        | {"param_init": 0, "param_init_glorot": True},
+    }
 
     def config(self, name="model", **keys):
         """Writes `<name>.yaml`, whose run saves under `name`. A key set to None is left out."""

@@ -186,3 +186,15 @@ def assert_same_record(found, expected):
                 torch.testing.assert_close(
                     [one.states, one.log_probs], [other.states, other.log_probs], **close
                 )
+
+
+def flat_gradient(loss, model):
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    parts = torch.autograd.grad(loss, parameters, retain_graph=True, materialize_grads=True)
+    return torch.cat([part.flatten() for part in parts]).double()
+
+
+def shares(gradients):
+    """Each gradient's part of their sum, under the same keys."""
+    whole = sum(gradients.values())
+    return {key: (one @ whole / (whole @ whole)).item() for key, one in gradients.items()}

@@ -35,7 +35,8 @@ class DeadLayer(Rule):
         }
         self._first_shares = shares | self._first_shares
         dead = [name for name in shares if shares[name] > self.SHARE and self.run.progress.is_poor]
-        if names := self._streaks.update(dead):
+        certain = [name for name in dead if shares[name] == 1]  # This needs no second sample.
+        if names := self._streaks.update(dead) or certain:
             name = max(names, key=lambda name: shares[name])
             first = self._first_shares[name]
             if first > self.SHARE:

@@ -31,7 +31,8 @@ class Misaligned(Rule):
 
     A model that has not learnt to use its source, or has lost that, looks the same on any lines.
     So only lines count that were checked after it had learnt, and it must still use its source on
-    other lines when those have been seen.
+    other lines when those have been seen. But a small model soon unlearns that on wrong pairs. So
+    it is also proof if the lengths of the two sides agree outside the range, and not inside it.
     """
 
     name = "misaligned"
@@ -41,7 +42,7 @@ class Misaligned(Rule):
     KEPT_SAMPLES = 20_000
     # Long sentences have long translations. Lines whose lengths agree this well are true pairs,
     # on which the model may just be slower to learn.
-    ALIGNED_LENGTHS = 0.5
+    ALIGNED_LENGTHS, UNRELATED_LENGTHS = 0.5, 0.2
     # The gain of the suspect lines is at most this part of the others'.
     GAIN_SHARE = 0.3
 
@@ -90,12 +91,14 @@ class Misaligned(Rule):
         last = found.last if after.uses_source else math.inf
         suspects = [s for s in of_corpus if first <= s.line <= last]
         others = [s for s in self._samples if s.corpus != corpus or not first <= s.line <= last]
-        if self._is_proven(suspects, others) and not self._lengths_agree(corpus, first, last):
+        inside, outside = self._length_correlations(corpus, first, last)
+        if inside > self.ALIGNED_LENGTHS or not Tally.of(s.gain for s in suspects).ignores_source:
+            return
+        lengths_part = inside < self.UNRELATED_LENGTHS and outside > self.ALIGNED_LENGTHS
+        if lengths_part or self._still_uses_source(suspects, others):
             yield self._finding(step, corpus, suspects, others, first, last)
 
-    def _is_proven(self, suspects: Sequence[_Sample], others: Sequence[_Sample]) -> bool:
-        if not Tally.of(sample.gain for sample in suspects).ignores_source:
-            return False
+    def _still_uses_source(self, suspects: Sequence[_Sample], others: Sequence[_Sample]) -> bool:
         since = median(sample.step for sample in suspects)
         meanwhile = [sample.gain for sample in others if sample.step >= since]
         if not Tally.of(meanwhile).uses_source:
@@ -103,11 +106,17 @@ class Misaligned(Rule):
             return False
         return median(s.gain for s in suspects) < self.GAIN_SHARE * median(meanwhile)
 
-    def _lengths_agree(self, corpus: str | None, first: int, last: float) -> bool:
+    def _length_correlations(
+        self, corpus: str | None, first: int, last: float
+    ) -> tuple[float, float]:
+        """Between sources and targets: in this range of a corpus, and in the rest of it."""
         table = self.run.lines.table(corpus)
-        inside = (table["line"] >= first) & (table["line"] <= last) if first else slice(None)
-        lengths = {name: column[inside] for name, column in table.items()}
-        return length_correlation(lengths) > self.ALIGNED_LENGTHS
+        is_inside = (np.maximum(table["line"], 0) >= first) & (table["line"] <= last)
+        inside, outside = (
+            length_correlation({name: column[rows] for name, column in table.items()})
+            for rows in (is_inside, ~is_inside)
+        )
+        return inside, outside
 
     def _finding(
         self,

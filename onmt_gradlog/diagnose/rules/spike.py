@@ -27,12 +27,15 @@ class Level:
             return False
         # The first few steps say little about a level.
         factor = self._factor if len(self._recent) >= 5 else 10 * self._factor
-        if value <= factor * self.median or value <= 2 * max(self._recent):
+        is_huge = value > Spike.HUGE_FACTOR * self.median
+        # A loss that fell quickly still has its high first values among the recent ones.
+        latest = list(self._recent)[-Spike.LATEST :] if is_huge else self._recent
+        if value <= factor * self.median or value <= 2 * max(latest):
             return False
         # Once a model has converged, a hard batch is many times the usual one. So the value must
         # also be worse than the start of training, or near that and a hundred times the usual.
         start = self._over_highest * self._highest_median
-        return value > start or (value > start / 4 and value > Spike.HUGE_FACTOR * self.median)
+        return value > start or (value > start / 4 and is_huge)
 
     def add(self, value: float) -> None:
         if math.isfinite(value):
@@ -56,6 +59,7 @@ class Spike(Rule):
     NORM_FACTOR = 25  # Healthy RNN runs reach 14, from sentence lengths and short-lived bursts.
     LOSS_FACTOR = 3
     HUGE_FACTOR = 100
+    LATEST = 20
     LONG_FACTOR = 1.5  # A line is long if it has this many times the usual number of tokens.
 
     def __init__(self, run: RunContext) -> None:
