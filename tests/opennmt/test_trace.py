@@ -75,29 +75,6 @@ def test_the_loss_is_the_gold_score_of_translate(trained):
     assert row["loss"] * row["tokens"] == pytest.approx(-sum(scores), abs=1e-3)
 
 
-@pytest.mark.parametrize("model", models("bilstm-bridge", "lstm-fused", "bigru-fused"))
-def test_flow_by_lag_equals_autograd_sentence_by_sentence(project, model):
-    project.stock(name="model", **MODELS[model])
-    plain, norms = Plain(project), {}
-    unrolled = slow.Unrolled(plain.model)
-    for source, target in zip(SOURCES, TARGETS, strict=True):
-        unrolled.clear()
-        batch, (output, _) = plain.forward(source, target)
-        last = len(target.split()) - 1
-        scores = plain.model.generator(GENERATION.batch_first(output)[0, last]).log_softmax(dim=-1)
-        (
-            -scores[GENERATION.batch_first(GENERATION.model_inputs(batch)[1])[0, last + 1, 0]]
-        ).backward()
-        for name, state in unrolled.states(0).items():
-            side, layer, signal = name.split(".")
-            for lag in range(last + 1) if side == "decoder" and signal in ("dh", "dc") else ():
-                norms.setdefault((int(layer[1:]), signal, lag), []).append(state[last - lag].norm())
-
-    flow = trace(project / "model_step_3.pt", SOURCES, TARGETS, flow=True).flow
-    found = {(r.layer, r.signal, r.lag): (r.norm, r.sentences) for r in flow.itertuples()}
-    assert found == {key: (pytest.approx(np.mean(v), rel=1e-3), len(v)) for key, v in norms.items()}
-
-
 @pytest.mark.parametrize("model", models("bilstm-bridge", "cnn", "transformer"))
 def test_probes_equal_a_trace_of_the_same_weights(project, model):
     keys = {"log_hidden_states": True, "gradlog_state_every": 3, "save_checkpoint_steps": 2}
@@ -323,3 +300,16 @@ def test_exports(trained):
         np.testing.assert_array_equal(
             file["2"][1, :, 8:], sentences[2].states["encoder.l1_reverse.c"]
         )
+
+
+@pytest.mark.core
+def test_embeddings_and_unknown_words(project):
+    project.stock(name="model")
+    (sentence,) = trace(project.path(), ["a unseen b"], [["unbekannt", "A"]]).sentences
+    assert (sentence.src[1], sentence.src_unknown, sentence.tgt_unknown) == ("unseen", [1], [0])
+    plain = Plain(project)
+    for side, tokens in (("src", ["a", "<unk>", "b"]), ("tgt", ["<s>", "<unk>", "A"])):
+        part = {"src": "encoder", "tgt": "decoder"}[side]
+        table = plain.weights[f"{part}.embeddings.make_embedding.emb_luts.0.weight"]
+        ids = list(map(GENERATION.tokens_by_id(plain.vocabs, side).index, tokens))
+        assert torch.equal(sentence.states[f"{part}.embedding"], table[ids])

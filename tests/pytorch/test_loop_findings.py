@@ -137,3 +137,15 @@ def test_ranks_that_never_share_their_gradients(tmp_path, is_wrapped, rules):
 
     on_ranks(work, tmp_path, 2)
     assert [finding.rule for finding in open_run(tmp_path / "gradlog").findings()] == rules
+
+
+@pytest.mark.parametrize(("late_loss", "rules"), [(2.5, []), (3.7, ["spike"])])
+def test_a_converged_loss_spikes_when_it_is_worse_than_at_the_start(tmp_path, late_loss, rules):
+    model = nn.Linear(1, 1, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with watch(model, optimizer, log_gradients=True, gradlog_dir=tmp_path) as watcher:
+        for loss in [0.1 + 2.7 * 0.9**step for step in range(100)] + [late_loss]:
+            model.weight.grad = torch.ones(1, 1)
+            watcher.log_loss(loss)
+            optimizer.step()
+    assert [finding.rule for finding in open_run(tmp_path).findings()] == rules

@@ -1,4 +1,4 @@
-"""The recorder in plain PyTorch loops."""
+"""One step under `watch`: optimizers, closures, scalers, clipping and the guard."""
 
 import copy
 
