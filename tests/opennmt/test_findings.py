@@ -1,4 +1,4 @@
-"""Each rule fires on a planted fault in a real run, once; healthy runs give no finding."""
+"""The rules that need OpenNMT-py's trainer, its attention or the names of its options."""
 
 import pytest
 import torch
@@ -18,64 +18,6 @@ def findings(project, rule, **keys):
     return found
 
 
-def test_spike_of_the_norm(project):
-    planted = on_trainer(gradient_hook("encoder.rnn.weight_ih_l0", (13, 15), lambda g: g * 1e4))
-    found = findings(project, "spike", train_steps=20, gradlog_every=100, prepare=planted)
-    assert found == [(13, "encoder.rnn.weight_ih_l0")]
-
-
-def test_spike_of_the_loss(project):
-    def knock(trainer):
-        def raise_a_bias(*_):
-            if trainer.optim.training_step == 9:
-                trainer.model.generator.bias.data[0] += 50
-
-        trainer.optim._optimizer.register_step_post_hook(raise_a_bias)
-
-    assert findings(project, "spike", train_steps=14, prepare=on_trainer(knock)) == [(10, "loss")]
-
-
-def test_norm_overflow(project):
-    planted = on_trainer(gradient_hook("generator.weight", (2, 3), lambda g: g * 1e25))
-    assert findings(project, "norm_overflow", optim="sgd", prepare=planted) == [(2, "model")]
-    run = project.run()
-    assert run.scalars("update", "model", "norm")["value"].tolist()[1:] == [0, 0]
-    assert run.scalars("applied_grad", "model", "norm")["value"].tolist()[1:] == [0, 0]
-    assert 1e24 < run.steps()["grad_norm"][1] < 1e27
-
-
-def test_always_clipped(project):
-    keys = {"max_grad_norm": 0.01, "train_steps": 55, "log_hidden_states": False}
-    assert findings(project, "always_clipped", **keys) == [(50, "model")]
-
-
-def test_vanishing(project):
-    def starve_the_source(model):
-        embeddings = model.encoder.embeddings
-        embeddings.register_forward_hook(lambda _, __, out: out.detach() + 1e-9 * out)
-
-    found = findings(project, "vanishing", train_steps=25, prepare=on_model(starve_the_source))
-    assert found == [(21, "encoder.embeddings.make_embedding.emb_luts.0.weight")]
-
-
-def test_update_too_large(project):
-    found = findings(project, "update_too_large", optim="sgd", learning_rate=1000)
-    ratios = project.run().scalars("update", "*weight*", "ratio").query("step == 1")
-    assert found == [(1, ratios["name"][ratios["value"].idxmax()])]
-
-
-def test_update_too_small(project):
-    keys = {"optim": "sgd", "learning_rate": 1e-10, "train_steps": 6}
-    assert findings(project, "update_too_small", **keys) == [(3, "model")]
-
-
-@pytest.mark.parametrize(("train_steps", "step"), [(4, 4), (12, 10)])
-def test_no_gradient(project, train_steps, step):
-    unused = on_model(lambda model: model.decoder.add_module("spare", nn.Linear(2, 2)))
-    found = findings(project, "no_gradient", train_steps=train_steps, prepare=unused)
-    assert found == [(step, "decoder.spare.weight")]
-
-
 def test_not_optimized(project):
     def plant(trainer):
         trainer.model.encoder.extras = {"heads": [nn.Linear(2, 2)]}
@@ -89,14 +31,6 @@ def test_not_optimized(project):
     trainable = sum(weight.numel() for weight in weights.values())
     counts = f"{trainable:,} trainable in {len(weights)} tensors, {frozen} frozen in 1"
     assert project.command("show", "model_gradlog").lines(counts)
-
-
-def test_saturated_gates_and_no_repeat_after_a_resume(project):
-    planted = on_model(lambda model: model.encoder.rnn.bias_ih_l1.data[16:32].fill_(9))
-    expected = [(4, "encoder.l1.gate_f")]
-    assert findings(project, "saturated_gates", train_steps=6, prepare=planted) == expected
-    project.train(**WATCHED, train_steps=14, train_from="model_step_6.pt")
-    assert [(f.step, f.name) for f in project.run().findings()] == expected
 
 
 def test_attention_collapse(project):
@@ -174,17 +108,6 @@ def test_a_slow_climb_is_diverging(project):
     assert f"now {steps['learning_rate'][step - 1]:.3g}" in message(project, "diverging")
     assert "raise warmup_steps" in message(project, "diverging")
     assert [finding.rule for finding in project.run().findings()] == ["diverging"]
-
-
-@pytest.mark.parametrize(("earlier", "expected"), [(1, [7]), (100, [])])
-def test_the_rules_continue_from_the_recorded_steps(project, earlier, expected):
-    def scaled(steps, factor):
-        return on_trainer(gradient_hook("generator.weight", steps, lambda grad: grad * factor))
-
-    project.train(**WATCHED, train_steps=6, prepare=scaled(range(7), earlier))
-    resume = {"train_from": "model_step_6.pt", "train_steps": 14}
-    found = findings(project, "spike", prepare=scaled([7, 14], 100), **resume)
-    assert [step for step, _ in found] == expected
 
 
 def test_huge_starting_weights_are_found_at_step_1_and_the_advice_fits(project):

@@ -43,23 +43,23 @@ def _ids(lines, words):
 
 
 class Loop(Workspace):
-    def train(self, *changes, expect=0, **keys):
-        """Each change gets the trainer, as those in `plant.py` do, before `watch` is called."""
+    def train(self, change=None, expect=0, **keys):
+        """`change` gets the trainer, as those in `plant.py` do, before the optimizer is made."""
 
         def run():
             logging.basicConfig(level=logging.INFO, force=True)
             with exit_on_error("loop"):
-                self._train(changes, **keys)
+                self._train(change, **keys)
 
         return self.start(run).wait(expect)
 
-    def _train(self, changes, train_steps=3, optim="sgd", learning_rate=1.0, **options):
+    def _train(self, change, train_steps=3, optim="sgd", learning_rate=1.0, **options):
         torch.manual_seed(7)
         model, state = Translator(), SimpleNamespace(training_step=1)
-        kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}[optim]
-        state._optimizer = optimizer = kind(model.parameters(), learning_rate)
-        for change in changes:
+        if change:
             change(SimpleNamespace(model=model, optim=state))
+        kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam}[optim]
+        optimizer = kind(model.parameters(), learning_rate)
         options = {"max_grad_norm": 5, "gradlog_dir": "model_gradlog", **options}
         with watch(model, optimizer, **options) as watcher:
             for state.training_step in range(options.get("start_step", 1), train_steps + 1):
@@ -74,4 +74,3 @@ class Loop(Workspace):
                 loss.backward()
                 watcher.log_loss(loss)
                 optimizer.step()
-        torch.save(model.state_dict(), "weights.pt")
