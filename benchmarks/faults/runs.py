@@ -3,7 +3,7 @@
 import os
 import sys
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -111,7 +111,7 @@ def _change_opennmt(fork: str) -> None:
         trainer.model.eval()
         return statistics
 
-    changes: dict[str, tuple[type, str, Any]] = {
+    changes: dict[str, tuple[type, str, Callable[..., Any]]] = {
         "no_mask": (TransformerDecoderLayerBase, "_compute_dec_mask", lambda _, pad, future: pad),
         "detached_encoder": (RNNEncoder, "forward", encode_and_detach),
         "no_zero_grad": (Optimizer, "zero_grad", lambda *args, **kwargs: None),

@@ -16,6 +16,7 @@ class AlwaysClipped(Rule):
 
     name = "always_clipped"
     title = "Every step is clipped hard"
+    explains = ("update_too_small",)
 
     WINDOW = 50
     HARD_FACTOR = 0.05

@@ -49,10 +49,15 @@ class NonFinite(Rule):
             listing = names.batch_listing(evidence.batch)
             if evidence.suspects and not _are_most(evidence):
                 listing = names.listing(f"The {noun}s that went bad", evidence.suspects)
+        start = (
+            "Training stopped when values became"
+            if event.action is Action.STOP
+            else "Values became"
+        )
         yield self.finding(
             step,
             name,
-            f"Values became NaN or infinite at step {step:,}, {cause}.",
+            f"{start} NaN or infinite at step {step:,}, {cause}.",
             *facts,
             *evidence.caveats,
             f"Recent gradient norms: {recent or 'none yet'}.",

@@ -49,7 +49,9 @@ class NotLearning(Rule):
         self._steps_at_dead_rate = self._steps_at_dead_rate + 1 if is_dead else 0
 
     def after_step(self, facts: StepFacts) -> Iterator[Finding]:
-        if self.run.first_finding(self.name):
+        # SGD's update shrinks with a clipped gradient. Then the rate is not the cause.
+        is_clipped = self.run.first_finding("always_clipped") and self._is_plain_sgd()
+        if is_clipped or self.run.first_finding(self.name):
             return
         row, progress = facts.row, self.run.progress
         if self._steps_at_dead_rate >= max(self.DEAD_STEPS, self._steps / 10):
@@ -118,6 +120,9 @@ class NotLearning(Rule):
                 "is usual.",
             )
 
+    def _is_plain_sgd(self) -> bool:
+        return str(self.advice.value("optim") or self.advice.value("optimizer")).lower() == "sgd"
+
     def _rise_to_come(self, step: int) -> float:
         """How many times larger a warm-up will yet make the rate. Infinite if that is unknown."""
         if not self._is_warming_up:
@@ -126,8 +131,6 @@ class NotLearning(Rule):
 
     def _too_low(self, row: StepRow, evidence: str) -> Finding:
         cure, rate = self.advice.higher_rate(), row.learning_rate
-        if row.clip_factor < 0.01:  # SGD's update shrinks with the clipped gradient.
-            cure = f"{self.advice.change('raise', self.run.terms.clipping)}, or {cure}"
         return self.finding(
             row.step,
             "model",

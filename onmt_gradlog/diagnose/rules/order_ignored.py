@@ -18,13 +18,9 @@ class OrderIgnored(Rule):
 
     def after_step(self, facts: StepFacts) -> Iterator[Finding]:
         ratio = (facts.get(Wiring) or Wiring()).on_source_order
-        # Relative positions act through the attention weights, which start out nearly equal.
-        has_positions = any(
-            map(self.advice.value, ("max_relative_positions", "position_encoding_type"))
-        )
-        if ratio is None or ratio > self.LARGEST_RATIO or has_positions:
+        if ratio is None or ratio > self.LARGEST_RATIO or self._has_relative_positions():
             return
-        if self.advice.has("position_encoding_type"):
+        if self.advice.has("position_encoding_type") and not self._position_type():
             key, cure = "position_encoding_type", "Set position_encoding_type, which is now null."
         elif self.advice.has("position_encoding"):
             key = "position_encoding"
@@ -38,3 +34,11 @@ class OrderIgnored(Rule):
             "When two source tokens swap places, no prediction changes, so the encoder reads each "
             f"sentence as a bag of words. {cure}",
         )
+
+    def _position_type(self) -> str:
+        return self.advice.value("position_encoding_type") or ""
+
+    def _has_relative_positions(self) -> bool:
+        """They act through the attention weights, which start out nearly equal."""
+        is_relative = self._position_type() in ("Relative", "Rotary", "Alibi")
+        return is_relative or bool(self.advice.value("max_relative_positions"))
