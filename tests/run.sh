@@ -8,11 +8,12 @@ cd "$ROOT"
 need test
 need_eole || echo "So Eole's tests will be skipped." >&2
 
-older=(3.4.3 3.1.1 3.0.4 2.3.0)
+older=(3.4.3 3.1.1 3.0.4 2.3.0 1.2.0)
 export GRADLOG_RELEASES=$VENV/releases
 for release in "${older[@]}"; do
     packages=("OpenNMT-py==$release")
     [[ $release == 2.* ]] && packages+=(torchtext==0.5.0)
+    [[ $release == 1.* ]] && packages+=(torchtext==0.4.0 future)
     once "OpenNMT-py-$release" /dev/null \
         pip_install --no-deps --upgrade --target "$GRADLOG_RELEASES/$release" "${packages[@]}"
 done

@@ -19,6 +19,10 @@ from .lookups import noting_lookups, row_inputs
 from .micro_batch import ALL_ROWS, CannotRunAgain, MicroBatch, RowInput
 
 T = TypeVar("T")
+_SLICED = (
+    "Memory was short, so the replay took a few rows at a time. Its result is approximate if the "
+    "model has dropout, or if its rows depend on each other."
+)
 
 _SUM_TOLERANCE = 0.02
 
@@ -111,7 +115,10 @@ class Replay:
                 if size == rows:
                     return work(ALL_ROWS)
                 starts = range(0, rows, size)
-                return [value for start in starts for value in work(slice(start, start + size))]
+                found = [value for start in starts for value in work(slice(start, start + size))]
+                if _SLICED not in self._evidence.caveats:
+                    self._evidence.caveats.append(_SLICED)
+                return found
             except (RuntimeError, MemoryError) as error:
                 if size == 1 or not _is_lack_of_memory(error):
                     raise

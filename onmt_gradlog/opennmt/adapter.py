@@ -10,7 +10,6 @@ from functools import cached_property
 from importlib import import_module
 from typing import Any
 
-from onmt.transforms import AVAILABLE_TRANSFORMS, TransformPipe, get_transforms_cls, make_transforms
 from onmt.translate import GNMTGlobalScorer, Translator
 from torch import Tensor
 
@@ -28,9 +27,8 @@ from ..datatypes.states import DECODER, ENCODER
 from ..nmt.seq2seq import Conventions, describe
 from ..util.shadow import shadow
 from . import release
+from .generation import CORPUS
 from .installed import GENERATION
-
-_CORPUS = "corpus"  # The name under which a transform finds the settings of the text.
 
 
 class OpenNMTAdapter:
@@ -42,6 +40,8 @@ class OpenNMTAdapter:
     def __init__(self, model: Any, loss: Any, vocabs: Any, opt: Namespace) -> None:
         if vocabs is None:
             raise LookupError("this trainer has no vocabulary to name tokens")
+        if kind := other_input(opt):
+            raise LookupError(f"this model reads {kind} input, and not text")
         self.model = model
         self._loss = loss
         self._vocabs = vocabs
@@ -83,14 +83,14 @@ class OpenNMTAdapter:
 
     def splitter(self, corpus: Mapping[str, Any] | None) -> "_Splitter":
         used = self._first_transforms() if corpus is None else corpus["transforms"]
-        names = steady_transforms(used, AVAILABLE_TRANSFORMS, ["inferfeats"], corpus is not None)
+        names = steady_transforms(used, GENERATION.transforms(), ["inferfeats"], corpus is not None)
         return _Splitter(self._opt, self._vocabs, names, corpus or {"transforms": []})
 
     def _first_transforms(self) -> list[str]:
         corpora = list(training_corpora(self._opt).values())
         names = corpora[0]["transforms"] if corpora else getattr(self._opt, "transforms", None)
         # A fork's own transform may be absent here. It is passed over, like any other noise.
-        return [name for name in names or [] if name in AVAILABLE_TRANSFORMS]
+        return [name for name in names or [] if name in GENERATION.transforms()]
 
     def batch(self, examples: Sequence[Example]) -> Batch:
         native = self._native(examples)
@@ -119,7 +119,8 @@ class OpenNMTAdapter:
     def translate(self, examples: Sequence[Example]) -> list[list[str]]:
         def best(group: Sequence[Example]) -> list[list[str]]:
             words, size = self.vocabulary.tgt, len(self.vocabulary.tgt)
-            found = GENERATION.best(self._translator, self._native(group))
+            with GENERATION.translating():
+                found = GENERATION.best(self._translator, self._native(group))
             return [
                 [words[i] if i < size else copied[i - size] for i in ids] for ids, copied in found
             ]
@@ -136,7 +137,7 @@ class OpenNMTAdapter:
         return Translator.from_opt(self.model, self._vocabs, opt, self._opt, global_scorer=scorer)
 
     def _native(self, examples: Sequence[Example]) -> Any:
-        features = len(self._vocabs.get("src_feats", ()))
+        features = GENERATION.source_features(self._vocabs)
         fields = []
         for example in examples:
             extra = example.extra
@@ -145,6 +146,12 @@ class OpenNMTAdapter:
             fields.append({"src": example.src, "tgt": example.tgt, **extra})
         device = next(self.model.parameters()).device
         return GENERATION.make_batch(fields, self._vocabs, self.copies_words, device)
+
+
+def other_input(opt: Namespace) -> str:
+    """The kind of source, if it is no text. OpenNMT-py 1.x also has "img", "audio" and "vec"."""
+    kind = getattr(opt, "model_type", "text")
+    return "" if kind == "text" else kind
 
 
 def training_corpora(opt: Namespace) -> dict[str, Any]:
@@ -225,9 +232,8 @@ class _Splitter:
         steady = copy.copy(opt)
         vars(steady).update(seed=-1, src_subword_alpha=0, tgt_subword_alpha=0)
         vars(steady).update(src_subword_nbest=1, tgt_subword_nbest=1)
-        steady.data = {_CORPUS: corpus}
-        transforms = make_transforms(steady, get_transforms_cls(names), vocabs)
-        self._pipe = TransformPipe.build_from(list(transforms.values()))
+        steady.data = {CORPUS: corpus}
+        self._pipeline = GENERATION.pipeline(steady, names, vocabs)
 
     def split(self, line: int, source: str, target: str | None) -> Example:
         try:
@@ -242,9 +248,9 @@ class _Splitter:
         }
         if features is not None:
             fields["src_feats"] = [GENERATION.split(feature) for feature in features]
-        fields = self._pipe.apply(fields, is_train=False, corpus_name=_CORPUS)
+        fields = self._pipeline.apply(fields)
         extra = {"src_feats": fields["src_feats"]} if fields.get("src_feats") else {}
         return Example(line, fields["src"], fields["tgt"], extra)
 
     def join(self, tokens: Sequence[str]) -> str:
-        return self._pipe.apply_reverse(" ".join(tokens))
+        return self._pipeline.join(" ".join(tokens))

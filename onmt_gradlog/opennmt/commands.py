@@ -12,6 +12,7 @@ from ..errors import UsageError
 from ..util.overwriting import files_named_in, refuse_to_overwrite
 from ..util.shadow import shadow
 from . import in_force, loading
+from .installed import GENERATION
 from .launch import run_training
 
 
@@ -36,4 +37,5 @@ def translate(argv: Sequence[str]) -> None:
             refuse_to_overwrite(f"-{option}", getattr(opt, option), files_named_in(given))
         for path in opt.models:  # For its messages: stock's would advise unsafe loading.
             loading.read(path)
-        stock.main()
+        with GENERATION.translating():
+            stock.main()

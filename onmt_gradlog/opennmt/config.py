@@ -6,18 +6,19 @@ from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import redirect_stderr
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import yaml
-from onmt.bin import build_vocab, train
-from onmt.transforms import AVAILABLE_TRANSFORMS
+from onmt.bin import train
 
 from ..errors import UsageError
-from ..nmt.config_checks import data_problems, transform_problems
+from ..nmt.config_checks import transform_problems
 from ..options import TABLE, Options, add_flags, globs, parse_options
 from ..util.overwriting import files_named_in, refuse_to_overwrite
 from ..util.shadow import shadow
 from ..util.text import for_json, parse_yaml, read_config
+from .installed import GENERATION
 from .keys import KeyCheck
 
 
@@ -32,7 +33,7 @@ class Config:
 
 def parse(parser: Any, argv: Sequence[str]) -> Config:
     """`parser` is OpenNMT's, or a fork's. It gains our flags, and so lists them in its help."""
-    keys = KeyCheck(parser, build_vocab._get_parser())
+    keys = KeyCheck(parser, import_module(GENERATION.preparing_command)._get_parser())
     keys.check_flags(argv)
     add_flags(parser)
     reader = _FileReader(parser._config_file_parser.parse, keys)
@@ -52,7 +53,7 @@ def parse(parser: Any, argv: Sequence[str]) -> Config:
         opt, _ = parser.parse_known_args(list(argv))
     refuse_to_overwrite("log_file", getattr(opt, "log_file", ""), _inputs(opt, reader.content))
     if not keys.problems:
-        keys.problems += _data_problems(opt.data)
+        keys.problems += GENERATION.data_problems(opt.data)
     try:
         options = parse_options({key: vars(opt).pop(key) for key in TABLE})
     except UsageError as error:
@@ -60,14 +61,6 @@ def parse(parser: Any, argv: Sequence[str]) -> Config:
     if keys.problems:
         raise UsageError(*keys.problems)
     return Config(opt, options, [*dict.fromkeys(keys.warnings), *_trip_warnings(reader.content)])
-
-
-def _data_problems(data: Any) -> list[str]:
-    """OpenNMT also takes the section as YAML inside a string, which is how a flag gives it."""
-    try:
-        return list(data_problems(parse_yaml(data, "data") if isinstance(data, str) else data))
-    except UsageError as error:
-        return [str(error)]
 
 
 def _inputs(opt: Namespace, content: dict[Any, Any]) -> list[str]:
@@ -91,9 +84,10 @@ class _FileReader:
             raise UsageError(f"{stream.name} must hold lines of the form `key: value`")
         self.content = content
         self._keys.check_nested(content)
-        if "data" in content:
-            self._keys.problems += _data_problems(content["data"])
-        self._keys.problems += transform_problems(content, AVAILABLE_TRANSFORMS)
+        if not isinstance(content.get("data", ""), str):  # A flag may yet replace a string.
+            self._keys.problems += GENERATION.data_problems(content["data"])
+        if transforms := GENERATION.transforms():
+            self._keys.problems += transform_problems(content, transforms)
         read = {key for key in content if self._keys.is_read(str(key).lstrip("-"))}
         items = {k: v for k, v in self._plain_parse(io.StringIO(text)).items() if k in read}
         for key in TABLE.keys() & items.keys():
@@ -120,8 +114,9 @@ def _trip_warnings(content: dict[Any, Any]) -> list[str]:
         and " " in ("".join(map(str, value)) if isinstance(value, list) else str(value))
     ]
     theirs = {key: value for key, value in content.items() if key not in TABLE}
+    commands = train, import_module(GENERATION.preparing_command)
     if not spaced or all(
-        _outcome(command, content) == _outcome(command, theirs) for command in (train, build_vocab)
+        _outcome(command, content) == _outcome(command, theirs) for command in commands
     ):
         return []
     return [

@@ -3,17 +3,32 @@
 import inspect
 from abc import ABC, abstractmethod
 from argparse import Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from importlib import import_module
-from typing import Any, ClassVar
+from types import ModuleType
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import UsageError
+from ..nmt.config_checks import data_problems
+from ..util.shadow import shadow
+from ..util.text import parse_yaml
 
 # A line's tokens by field, such as {"src": [...], "tgt": [...]}.
 Fields = dict[str, Any]
+
+CORPUS = "corpus"  # The name under which a transform finds the settings of the text.
+
+
+class Pipeline(NamedTuple):
+    """What turns a line's words into the model's tokens, and what joins tokens into text again."""
+
+    apply: Callable[[Fields], Fields]
+    join: Callable[[str], str]
 
 
 class Generation(ABC):
@@ -31,6 +46,47 @@ class Generation(ABC):
         "onmt.transforms:make_transforms",
         "onmt.utils.optimizers:Optimizer.step",
     )
+
+    # The command that prepares the data. It may share a config with the training.
+    preparing_command: ClassVar[str] = "onmt.bin.build_vocab"
+
+    def transforms(self) -> Collection[str]:
+        return import_module("onmt.transforms").AVAILABLE_TRANSFORMS
+
+    def pipeline(self, opt: Namespace, names: Sequence[str], vocabs: Any) -> Pipeline:
+        """These transforms, with the settings that `opt.data` has under `CORPUS`."""
+        module = import_module("onmt.transforms")
+        transforms = module.make_transforms(opt, module.get_transforms_cls(names), vocabs)
+        pipe = module.TransformPipe.build_from(list(transforms.values()))
+        apply = partial(pipe.apply, is_train=False, corpus_name=CORPUS)
+        return Pipeline(apply, pipe.apply_reverse)
+
+    def source_features(self, vocabs: Any) -> int:
+        return len(vocabs.get("src_feats", ()))
+
+    def data_problems(self, data: Any) -> list[str]:
+        """The section may also be YAML inside a string, which is how a flag gives it."""
+        try:
+            return list(data_problems(parse_yaml(data, "data") if isinstance(data, str) else data))
+        except UsageError as error:
+            return [str(error)]
+
+    def using_worker(
+        self, launcher: ModuleType, worker: Callable[..., None]
+    ) -> AbstractContextManager[None]:
+        """Inside, each training process that `launcher.train` starts runs `worker`."""
+        return shadow(launcher, single_main=worker)
+
+    def reading_data(self) -> AbstractContextManager[None]:
+        """The training's data readers are made inside this."""
+        return nullcontext()
+
+    def translating(self) -> AbstractContextManager[None]:
+        """The framework's search for a translation runs inside this."""
+        return nullcontext()
+
+    def read_checkpoint(self, path: str) -> Any:
+        return import_module("onmt.models.model_saver").load_checkpoint(path)
 
     def batch_first(self, tensor: Tensor) -> Tensor:
         """From the model's layout to (batch, time, ...), or back."""

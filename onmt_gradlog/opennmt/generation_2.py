@@ -1,9 +1,9 @@
 """OpenNMT-py 2.x: torchtext's fields and batches, with time as the first axis."""
 
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import import_module
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +29,9 @@ class Generation2(Generation):
     """Its vocabularies are torchtext's `fields`, which its checkpoints hold whole."""
 
     is_time_first = True
-    renamed_keys = RETIRED_KEYS | {new: old for old, new in SIZE_KEYS.items()}
+    renamed_keys: ClassVar[Mapping[str, str]] = RETIRED_KEYS | {
+        new: old for old, new in SIZE_KEYS.items()
+    }
 
     def encoder_output(self, returned: Sequence[Any]) -> Tensor:
         return returned[1]

@@ -48,6 +48,8 @@ def _known(opt: Namespace) -> dict[str, Any]:
     """Only what OpenNMT's parser defines: a config may hold secrets under keys of its own."""
     known = _keys("train_opts") - {"config", "save_config", "data"}
     config = {key: value for key, value in vars(opt).items() if key in known}
+    if isinstance(getattr(opt, "data", None), str) and release.VERSION < (2,):
+        config["data"] = opt.data  # The prefix of its shards.
     corpora = opt.data if isinstance(getattr(opt, "data", None), dict) else {}
     for name, corpus in corpora.items():
         config |= {f"data.{name}.{key}": corpus[key] for key in CORPUS_KEYS if corpus.get(key)}

@@ -1,5 +1,6 @@
 """Turns the ways in which OpenNMT fails on a user's files into messages, or mends them."""
 
+import pickle
 import sys
 import tempfile
 import traceback
@@ -15,12 +16,14 @@ from ..util.messages import logger
 from ..util.shadow import shadow
 from ..util.text import check_encoding
 from . import loading
+from .installed import GENERATION
 
 
 @contextmanager
 def checked_inputs(opt: Namespace) -> Iterator[None]:
     loading.allow_opennmt_classes()
     with ExitStack() as stand_ins:
+        stand_ins.enter_context(GENERATION.reading_data())
         for module, name, wrapper in (
             ("onmt.train_single", "load_checkpoint", _load_checkpoint),
             ("onmt.bin.train", "load_checkpoint", _load_checkpoint),
@@ -31,6 +34,13 @@ def checked_inputs(opt: Namespace) -> Iterator[None]:
                 stand_ins.enter_context(shadow(sys.modules[module], **stand_in))
         try:
             yield
+        except pickle.UnpicklingError as error:  # Its own text advises unsafe loading.
+            blocked = loading.blocked_class(error)
+            problem = f"holds a {blocked}, which is not OpenNMT's" if blocked else "is damaged"
+            raise UsageError(
+                f"a shard or the vocabulary of {opt.data} {problem}, so it was not opened. Make "
+                "them again with onmt_preprocess"
+            ) from error
         except (AssertionError, OSError, RuntimeError, ValueError) as error:
             # A data loader's worker hands its error on as text.
             if "codec can't decode" in str(error):
@@ -52,7 +62,7 @@ def checked_inputs(opt: Namespace) -> Iterator[None]:
 def _name_undecodable_file(opt: Namespace) -> None:
     corpora = opt.data.values() if isinstance(opt.data, dict) else ()
     paths = [path for corpus in corpora for key, path in corpus.items() if key.startswith("path_")]
-    check_encoding([opt.src_vocab, opt.tgt_vocab, *paths])
+    check_encoding([vars(opt).get("src_vocab"), vars(opt).get("tgt_vocab"), *paths])
 
 
 def _load_checkpoint(plain: Callable[..., Any], ckpt_path: str) -> Any:

@@ -16,10 +16,10 @@ from ..nmt.config_checks import check_model_folder
 from ..nmt.processes import adopting_trainer, as_one_rank, exiting_as_ranks_do
 from ..options import NOTHING_ON, Options
 from ..util.messages import logger
-from ..util.shadow import shadow
 from . import config, release
 from .hazards import known_crashes, refuse_unrecordable
 from .inputs import checked_inputs
+from .installed import GENERATION
 from .trainer import adopt
 
 PROGRAM = "onmt-train-gradlog"
@@ -40,7 +40,7 @@ def run_training(
         # Workers are spawned afresh, so what they need must travel as the function they run.
         worker = partial(_work, home.single_main, options)
         with (
-            shadow(home, single_main=worker),
+            GENERATION.using_worker(home, worker),
             checked_inputs(opt),
             exiting_as_ranks_do(home, len(opt.gpu_ranks)),
         ):
@@ -67,12 +67,15 @@ def _preflight(parsed: config.Config) -> None:
         logger.info(NOTHING_ON)
 
 
-def _work(single_main: Callable[..., Any], options: Options, opt: Namespace, **kwargs: Any) -> None:
+def _work(
+    single_main: Callable[..., Any], options: Options, opt: Namespace, *args: Any, **kwargs: Any
+) -> None:
     """The body of one training process."""
     with ExitStack() as stack:
         if opt.world_size > 1:
-            stack.enter_context(as_one_rank(PROGRAM, kwargs["device_id"]))
+            device_id = args[0] if args else kwargs["device_id"]  # 1.x gives it by position.
+            stack.enter_context(as_one_rank(PROGRAM, device_id))
             stack.enter_context(checked_inputs(opt))
         if options.active:
             stack.enter_context(adopting_trainer(train_single, partial(adopt, options)))
-        single_main(opt, **kwargs)
+        single_main(opt, *args, **kwargs)

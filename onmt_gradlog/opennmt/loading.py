@@ -10,7 +10,6 @@ from glob import escape, glob
 from typing import Any
 
 import torch
-from onmt.models.model_saver import load_checkpoint
 from onmt.utils.parse import ArgumentParser
 from safetensors.torch import load_file
 from torch import nn
@@ -18,7 +17,7 @@ from torch import nn
 from ..errors import UsageError
 from ..util.messages import listed
 from . import release
-from .adapter import OpenNMTAdapter
+from .adapter import OpenNMTAdapter, other_input
 from .installed import GENERATION
 
 
@@ -27,7 +26,7 @@ def allow_opennmt_classes() -> None:
         torch.serialization.add_safe_globals(GENERATION.checkpoint_classes())
 
 
-def read(path: str, load: Callable[[str], Any] = load_checkpoint) -> dict[str, Any]:
+def read(path: str, load: Callable[[str], Any] = GENERATION.read_checkpoint) -> dict[str, Any]:
     """OpenNMT's own reading of the file, with a message in place of each way it can fail."""
     allow_opennmt_classes()
     try:
@@ -38,10 +37,9 @@ def read(path: str, load: Callable[[str], Any] = load_checkpoint) -> dict[str, A
         # Torch also raises an OSError, without a file name, when it seeks in a file that was cut.
         if isinstance(error, OSError) and error.filename:
             raise UsageError(f"cannot read the checkpoint {path}: {error.strerror}") from error
-        blocked = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
-        if blocked and isinstance(error, pickle.UnpicklingError):
+        if blocked := blocked_class(error):
             raise UsageError(
-                f"{path} holds a {blocked[1]}, which checkpoints of OpenNMT-py {release.NAME} do "
+                f"{path} holds a {blocked}, which checkpoints of OpenNMT-py {release.NAME} do "
                 "not, so it was not opened. Use the release that wrote it"
             ) from error
         raise UsageError(
@@ -51,10 +49,18 @@ def read(path: str, load: Callable[[str], Any] = load_checkpoint) -> dict[str, A
     return checkpoint
 
 
+def blocked_class(error: Exception) -> str:
+    """The class that safe loading refused, if that is what this error is about."""
+    blocked = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
+    return blocked[1] if blocked and isinstance(error, pickle.UnpicklingError) else ""
+
+
 def load_model(path: str, device: torch.device) -> tuple[OpenNMTAdapter, int, Namespace]:
     """The model in fp32 with every parameter trainable, and its step and its options."""
     checkpoint = read(path)
     opt = ArgumentParser.ckpt_model_opts(checkpoint["opt"])
+    if kind := other_input(opt):
+        raise UsageError(f"{path} reads {kind} input; only a model of text can be traced or scored")
     ArgumentParser.update_model_opts(opt)
     trained_with = copy.copy(opt)
     vars(opt).update(gpu_ranks=[], gpu=-1, world_size=1, parallel_mode="data_parallel")

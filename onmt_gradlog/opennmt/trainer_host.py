@@ -4,6 +4,7 @@ import os
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
@@ -13,6 +14,7 @@ from torch import distributed
 
 from ..analysis.adapter_protocol import GROUPS, Batch
 from ..datatypes.states import Origin
+from ..errors import UsageError
 from ..nmt.host import Host
 from ..nmt.line_numbers import true_line
 from ..nmt.session import Session
@@ -21,7 +23,7 @@ from ..util.messages import logger
 from ..util.ranks import Ranks
 from ..util.shadow import shadow
 from . import in_force, release
-from .adapter import OpenNMTAdapter, batch_from_call, training_corpora
+from .adapter import OpenNMTAdapter, batch_from_call, other_input, training_corpora
 from .hazards import refuse_unrecordable
 from .installed import GENERATION
 
@@ -35,16 +37,29 @@ def start_session(
         and getattr(trainer, "parallel_mode", None) == "tensor_parallel",
         own_loss_scaling=optim._fp16 not in (None, "amp"),
     )
+    if optim._fp16 and release.APEX_SCALES_THE_LOSS:
+        raise UsageError(
+            f"model_dtype: fp16 cannot be recorded on OpenNMT-py {release.NAME}, where Apex scales "
+            "the gradients out of sight; use fp32, or OpenNMT-py 1.2.0"
+        )
     local = len(getattr(opt, "gpu_ranks", ()))
     ranks = Ranks.of_this_job(max(1, local)) if trainer.n_gpu > 1 else Ranks()
     board = getattr(trainer.report_manager, "tensorboard_writer", None)
     resumed = getattr(opt, "train_from", None)
     batches = _Batches(trainer, opt)
     model_name = saver.base_path if saver else getattr(opt, "save_model", "model")
+    criterion = getattr(trainer.train_loss, "criterion", None)
+    if kind := other_input(opt):
+        criterion = None
+        options = replace(options, log_hidden_states=False, gradlog_probe_src="")
+        batches.gaps.append(
+            f"with {kind} input it records gradients and updates, but no hidden states, probes or "
+            "losses of single lines, and a finding cannot replay its step"
+        )
     host = Host(
         trainer=in_force.of_trainer(trainer, opt),
         model=trainer.model,
-        criterion=getattr(trainer.train_loss, "criterion", None),
+        criterion=criterion,
         groups=GROUPS,
         optim=optim,
         ranks=ranks,

@@ -3,9 +3,9 @@
 import itertools
 import json
 import resource
+from importlib import import_module
 from pathlib import Path
 
-import onmt.bin.build_vocab
 import pytest
 
 from onmt_gradlog.opennmt import release
@@ -178,10 +178,9 @@ def test_we_warn_exactly_when_stock_would_trip_on_our_values(project, guarded, l
     listed = "transforms: [filtertoolong]\n"
     base = project.read(project.config(overwrite=True, n_sample=0))
     project.write("c.yaml", base + listed + ours if last else ours + base + listed)
-    stock = project.start(onmt.bin.train.main, ["-config", "c.yaml"]).wait(None)
-    vocab = project.start(onmt.bin.build_vocab.main, ["-config", "c.yaml", "-n_sample=-1"]).wait(
-        None
-    )
+    stock = project.start(type(project).theirs, ["-config", "c.yaml"]).wait(None)
+    build_vocab = import_module("onmt.bin.build_vocab").main  # OpenNMT-py 1.x has none.
+    vocab = project.start(build_vocab, ["-config", "c.yaml", "-n_sample=-1"]).wait(None)
     warned = project.launch("-config", "c.yaml").wait().lines("would misread this config")
     assert bool(warned) == bool(stock.code or vocab.code)
     assert not (guarded and warned)  # The cure that the warning gives.

@@ -117,6 +117,23 @@ torch.testing.assert_close(ours["model"], theirs["model"], atol=0, rtol=0)
     assert not (project / "stock_gradlog").exists()
 
 
+def test_a_patched_onmt_train_of_1_x_records_and_still_trains_without_us(project):
+    sides = "-train_src train.src -train_tgt train.tgt -save_data shards"
+    flags = "-data shards -rnn_size 8 -word_vec_size 8 -train_steps 3 -seed 1 -save_model"
+    script = call("preprocess", sides) + call("train", f"{flags} model -log_all")
+    script += HIDE_US + call("train", f"{flags} stock")
+    python(project, patched(project, "1.2.0-gradlog"), script)
+    assert len(project.run().steps()) == 3
+    assert (project / "stock_step_3.pt").exists() and not (project / "stock_gradlog").exists()
+
+
+def test_0_9_is_refused_with_its_reason(project):
+    script = "import onmt; onmt.__version__ = '0.9.0'\n"
+    script += "from onmt_gradlog.cli.train import main; main()"
+    result = python(project, copy_of(project, "1.2.0"), script, expect=2)
+    assert result.lines("0.9 and earlier cannot run on any torch")
+
+
 def test_truncated_bptt_steps_as_the_last_release_where_it_worked(project):
     keys = {"truncated_decoder": 4, "train_steps": 5, "dropout": 0.0, "batch_size": 64}
     script = "from onmt_gradlog.cli.train import main; import sys; sys.argv[1:] = %r; main()"

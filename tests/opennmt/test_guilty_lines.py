@@ -160,7 +160,7 @@ def test_every_release_gives_the_origins_that_it_has(project, corpora):
     data = {f"c{n}": {"path_src": "train.src", "path_tgt": "train.tgt"} for n in range(corpora)}
     workers = {"num_workers": 2} if VERSION >= (3,) else {}
     result = project.train(**EVERY_STEP, data=data, prepare=forked_workers, **workers)
-    lacks_corpus = corpora > 1 and VERSION < (3, 4)
+    lacks_corpus = corpora > 1 and (2,) <= VERSION < (3, 4)
     assert len(result.lines("but not its corpus")) == lacks_corpus
     for sentence in (own for step in (1, 2, 3) for own in project.run().sentences(step)):
         corpus, line = sentence.origin
@@ -199,6 +199,8 @@ def memory_for(rows):
 @pytest.mark.parametrize("model", models("bigru-fused", "copy", "transformer"))
 def test_a_replay_without_enough_memory_takes_fewer_rows(project, model):
     keys = {**MODELS[model], "log_gradients": True, "dropout": 0.0, "attention_dropout": 0.0}
+    if VERSION < (3,):  # Its bridge mixes the rows of a batch.
+        keys["bridge"] = None
     project.train(name="whole", prepare=spike_at_step_2, **keys)
     project.train(prepare=together(spike_at_step_2, memory_for(2)), **keys)
     project.assert_same_weights("model", "whole")
@@ -208,6 +210,7 @@ def test_a_replay_without_enough_memory_takes_fewer_rows(project, model):
     )
     assert len(found) == 5
     assert found == pytest.approx(expected, abs=1e-4)
+    assert "a few rows at a time" in project.run().findings()[0].message
 
 
 def test_without_a_replay_no_cause_is_claimed(project):

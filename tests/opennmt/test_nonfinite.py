@@ -15,6 +15,12 @@ def nan_at(*steps):
     return on_trainer(gradient_hook(VICTIM, steps, one_nan))
 
 
+def findings_but_of_the_bridge(project):
+    """Before OpenNMT-py 3.0, the bridge really mixes the rows of a batch."""
+    findings = project.run().findings()
+    return [f for f in findings if VERSION >= (3,) or f.rule != "rows_mixed"]
+
+
 @pytest.mark.core
 def test_stop_blames_one_parameter_and_keeps_every_checkpoint(project):
     keys = {**ADAM, "train_steps": 9, "save_checkpoint_steps": 3, "keep_checkpoint": 1}
@@ -22,7 +28,7 @@ def test_stop_blames_one_parameter_and_keeps_every_checkpoint(project):
         log_gradients=True, gradlog_every=100, prepare=nan_at(5), expect=3, **keys
     )
     assert result.lines("The last finite weights are in model_step_4.pt")
-    assert sorted(p.name for p in project.folder.glob("*.pt")) == [
+    assert sorted(p.name for p in project.folder.glob("model*.pt")) == [
         "model_step_3.pt",
         "model_step_4.pt",
     ]
@@ -88,7 +94,7 @@ def test_the_replay_finds_the_module_and_the_micro_batch(project, model, directi
 
     keys = {"accum_count": 3, "gradlog_on_nonfinite": "stop", **MODELS[model]}
     result = project.train(prepare=on_trainer(plant), expect=3, **keys)
-    (finding,) = project.run().findings()
+    (finding,) = findings_but_of_the_bridge(project)
     assert finding.step == 2
     assert f"the first to go bad was the {direction} output of {name} (" in finding.message
     sources = [
@@ -118,7 +124,7 @@ def test_skip_equals_stock_without_those_updates(project, model):
         ours["optimizer"]["state"], theirs["optimizer"]["state"], atol=0, rtol=0
     )
     assert project.run().steps().query("skipped")["step"].tolist() == [2, 3, 5]
-    assert [finding.step for finding in project.run().findings()] == [2]
+    assert [finding.step for finding in findings_but_of_the_bridge(project)] == [2]
 
 
 def test_too_many_skips_in_a_row_stop(project):

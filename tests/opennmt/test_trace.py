@@ -148,6 +148,7 @@ def test_tokens_are_split_as_stock_splits_them(trained):
 
 
 @pytest.mark.core
+@pytest.mark.skipif(VERSION < (2,), reason="OpenNMT-py 1.x has no transforms")
 @pytest.mark.parametrize("transform", ["sentencepiece", "bpe", "onmt_tokenize"])
 def test_the_checkpoints_tokenisation_is_applied(project, transform):
     line, keys = "größer größer", {}

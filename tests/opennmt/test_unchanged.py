@@ -6,7 +6,7 @@ from tests.support.plant import on_trainer, real_bf16, real_half_precision
 from tests.support.project import MODELS, TRANSFORMER, VERSION, models
 from tests.support.workspace import EVERY_STEP, PROBES
 
-EVERYTHING = {**EVERY_STEP, **PROBES, "gradlog_cosines": True}
+EVERYTHING = {**EVERY_STEP, **PROBES, "gradlog_cosines": True, "gradlog_heads": True}
 
 
 def check(project, **keys):
@@ -28,7 +28,9 @@ def test_every_model(project, model):
 @pytest.mark.parametrize("model", ["lstm", "bigru-fused", "copy", "transformer"])
 def test_under_autocast(project, model):
     """The plain install runs this too: its torch caches casts that were made under no_grad."""
-    keys = {"gradlog_heads": True, "accum_count": 2, "learning_rate": 0.1, **MODELS[model]}
+    keys = {"accum_count": 2, "learning_rate": 0.1, **MODELS[model]}
+    if VERSION < (3,):  # As model_dtype: fp16 does, since a loss in shards passes by the scaler.
+        keys["max_generator_batches"] = 0
     # Copy attention's own loss overflows in fp16 at any scale.
     check(
         project, prepare=on_trainer(real_bf16 if model == "copy" else real_half_precision), **keys

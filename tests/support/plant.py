@@ -134,7 +134,11 @@ def on_far_device():
                     bucket,
                 )
 
-    home.build_dynamic_dataset_iter = lambda *a, **k: (own := build(*a, **k)) and Moved(own)
+    def build_and_move(*args, **kwargs):
+        batches = build(*args, **kwargs)
+        return batches and Moved(batches)
+
+    home.build_dynamic_dataset_iter = build_and_move
 
 
 def the_far_device():

@@ -1,6 +1,7 @@
 """Trainings with OpenNMT-py."""
 
 import os
+from importlib import import_module
 from pathlib import Path
 
 import onmt.bin.train
@@ -10,6 +11,7 @@ import yaml
 
 import onmt_gradlog.opennmt.commands  # noqa: F401
 from onmt_gradlog.cli import train as train_command
+from onmt_gradlog.opennmt.loading import allow_opennmt_classes
 from tests.support.translations import FAST
 from tests.support.workspace import ROOT, Trainings
 
@@ -97,8 +99,38 @@ class Project(Trainings):
             **keys,
         }
         config = {key: value for key, value in config.items() if value is not None}
+        if VERSION < (2,):
+            config = self._with_shards(config)
         self.write(f"{name}.yaml", yaml.safe_dump(config, sort_keys=False))
         return f"{name}.yaml"
+
+    def _with_shards(self, config):
+        """OpenNMT-py 1.x trains on what its own preprocessing has made of the corpora."""
+        if config.get("model_task") == "lm":
+            pytest.skip("OpenNMT-py 1.x has no language models")
+        allow_opennmt_classes()  # Or stock could not open its shards.
+        keys = ("share_vocab", "shard_size", "src_seq_length")
+        given = {"src_seq_length": 1000, "tgt_seq_length": 1000}
+        given |= {key: config.pop(key) for key in keys if key in config}
+        unknown = ("src_vocab", "tgt_vocab", "save_data", "bucket_size")
+        config = {key: value for key, value in config.items() if key not in unknown}
+        if isinstance(config["data"], str):
+            return config
+        corpora = dict(config["data"])
+        for side in ("src", "tgt"):
+            given[f"train_{side}"] = [c[f"path_{side}"] for n, c in corpora.items() if n != "valid"]
+            if "valid" in corpora:
+                given[f"valid_{side}"] = corpora["valid"][f"path_{side}"]
+        given["train_ids"] = names = [name for name in corpora if name != "valid"]
+        if config.get("copy_attn"):
+            given["dynamic_dict"] = True
+        self.preprocess(save_data="shards", **given)
+        return config | {"data": "shards", "data_ids": names, "data_weights": [1 for _ in names]}
+
+    def preprocess(self, **keys):
+        preprocess = import_module("onmt.bin.preprocess")
+        self.write("preprocess.yaml", yaml.safe_dump(keys | {"overwrite": True}))
+        self.start(preprocess.main, ["-config", "preprocess.yaml"]).wait()
 
     def path(self, name="model", step=3):
         return self / f"{name}_step_{step}.pt"
