@@ -55,6 +55,7 @@ HIGH_RATE = ("diverging", "update_too_large", "attention_saturated", "activation
 OUT_OF_STEP = ("misaligned", "source_ignored")
 SPIKE_OF_A_LINE = "spike, with its line"
 GARBAGE = ("bad_lines", SPIKE_OF_A_LINE)
+LEAK = ("rows_mixed", "future_leak")
 UNKNOWN, STALL = ("unknown_tokens",), ("not_learning",)
 
 FAULTY = [
@@ -108,6 +109,7 @@ FAULTY = [
     Case("Dropout of 0.95", OPENNMT, RNN | {"dropout": 0.95, "layers": 2}, STALL),
     Case("No causal mask", OPENNMT, TRANSFORMER, ("future_leak",), fork="no_mask"),
     Case("No causal mask", WATCH, {"kind": "transformer", "fault": "no_mask"}, ("future_leak",)),
+    Case("Release 3's copy attention", OPENNMT, RNN | {"copy_attn": True}, LEAK),
     Case("A detached encoder", OPENNMT, RNN, ("no_gradient",), fork="detached_encoder"),
     Case("A detach() in the model", WATCH, {"fault": "detach"}, ("no_gradient",)),
     Case("batch_first forgotten", WATCH, {"fault": "batch_first"}, ("rows_mixed",)),
@@ -149,7 +151,7 @@ HEALTHY = [
     Case("A fine-tune", OPENNMT, RNN | _TUNE, pretraining=RNN),
     Case("Language model", OPENNMT, LANGUAGE_MODEL),
     Case("CNN", OPENNMT, CNN),
-    Case("GRU with copy attention", OPENNMT, RNN | {"rnn_type": "GRU", "copy_attn": True}),
+    Case("GRU", OPENNMT, RNN | {"rnn_type": "GRU"}),
     Case("Mean encoder", OPENNMT, RNN | {"encoder_type": "mean"}),
     Case(
         "Relative positions",

@@ -10,6 +10,7 @@ class Advice:
 
     def __init__(self, trainer: TrainerInfo) -> None:
         self._terms = trainer.terms
+        self._versions = trainer.versions
         # An option goes by the last part of its name, so that Eole's nested ones count too.
         self._config = {key.rpartition(".")[2]: value for key, value in trainer.config.items()}
 
@@ -52,6 +53,17 @@ class Advice:
         # OpenNMT-py and Eole always have a value for it, but only some schedules read it.
         is_read = self._config.get("decay_method", "any") not in ("none", "rsqrt", None)
         return self.change("raise", option) if is_read and self.value(option) else "add a warm-up"
+
+    def copy_attention_fault(self) -> str:
+        """The sentences that explain a leak by a fault of OpenNMT-py's own, if it has that one."""
+        release = self._versions.get("OpenNMT-py", "")
+        if not (self.value("copy_attn") and release.startswith("3.")):
+            return ""
+        return (
+            "OpenNMT-py 3 does this with copy_attn: true. Its CopyGenerator reads the attention "
+            "with the batch and time axes swapped, so each position copies with the attention of "
+            "another. Use OpenNMT-py 2.3.0, or turn copy_attn off."
+        )
 
     def smaller_weights(self) -> str:
         if "param_init" not in self._config:

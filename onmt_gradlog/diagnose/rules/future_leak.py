@@ -19,14 +19,16 @@ class FutureLeak(Rule):
     def after_step(self, facts: StepFacts) -> Iterator[Finding]:
         ratio = (facts.get(Wiring) or Wiring()).on_later_targets
         if ratio is not None and ratio > self.SMALLEST_RATIO:
+            cure = self.advice.copy_attention_fault() or (
+                "Give the decoder's self-attention a causal mask, and make no RNN or convolution "
+                "over the target look ahead."
+            )
             yield self.finding(
                 facts.row.step,
                 "model",
-                "The model can see later target tokens, so it learns to read the answer and not to "
-                "predict it.",
+                "The model can see later target tokens, so it can read the answer that it should "
+                "predict.",
                 "The loss of the first half of each target depends on the tokens of the second "
                 f"half: the gradient there is {ratio:.2g} times that of the first half, and should "
-                "be 0. The training loss will look good, but generation will fail. Give the "
-                "decoder's self-attention a causal mask, and make no RNN or convolution over the "
-                "target look ahead.",
+                f"be 0. So the training loss does not show how well the model generates. {cure}",
             )

@@ -20,11 +20,11 @@ class RowsMixed(Rule):
         ratio, noun = (facts.get(Wiring) or Wiring()).on_other_rows, self.run.terms.row
         if ratio is None or ratio <= self.SMALLEST_RATIO:
             return
-        cure = (
+        cure = self.advice.copy_attention_fault() or (
             "Check batch_first in every RNN and attention layer, any view() that should be a "
             "transpose(), and the axis of every softmax and mean."
         )
-        if self.advice.value("bridge"):
+        if self.advice.value("bridge") and not self.advice.copy_attention_fault():
             cure = f"Some releases of OpenNMT-py do this with {self.advice.setting('bridge')}."
         yield self.finding(
             facts.row.step,
