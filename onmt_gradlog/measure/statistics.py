@@ -78,10 +78,14 @@ def norms(tensors: Sequence[Tensor]) -> Norms:
     vectors = [stored_values(tensor)[0] for tensor in tensors]
     found = Norms(np.empty(len(vectors)), np.zeros(len(vectors)))
     for indices in alike(vectors):
-        found.values[indices] = torch_kernel.trusted_norms([vectors[index] for index in indices])
-    if doubtful := np.flatnonzero(np.isnan(found.values)).tolist():
-        again = summarize([vectors[index] for index in doubtful]).norms
-        found.values[doubtful], found.nonfinite[doubtful] = again
+        quick = torch_kernel.quick_norms([vectors[index] for index in indices])
+        found.values[indices] = quick
+        if bad := np.array(indices)[~np.isfinite(quick)].tolist():
+            again = torch_kernel.norms_of_finite_values([vectors[index] for index in bad])
+            found.values[bad], found.nonfinite[bad] = again
+    is_tiny = (found.values <= torch_kernel.SMALLEST_TRUSTED_NORM) & (found.nonfinite == 0)
+    if tiny := np.flatnonzero(is_tiny).tolist():
+        found.values[tiny] = summarize([vectors[index] for index in tiny]).norms.values
     return found
 
 

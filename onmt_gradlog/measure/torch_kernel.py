@@ -7,6 +7,7 @@ trusted. So the device needs no float64 of its own.
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import numpy as np
 import torch
@@ -14,26 +15,54 @@ from numpy import ndarray
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from .summaries import CODES, SHIFT, Summaries, joined, starts_of
+from .summaries import CODES, SHIFT, Norms, Summaries, joined, starts_of
 from .values import on_host, widened
 
 # One fp32 sum over 32M squares is 0.2% off; rows of this length, joined in float64, are exact.
 _ROW = 1024
-_NORM_PIECE = 1 << 16
+_NORM_PIECE, _MOST_NORM_PIECES = 1 << 16, 8
 # Below this norm, the squares that underflow fp32 could matter.
-_SMALLEST_TRUSTED_NORM = 1e-14
+SMALLEST_TRUSTED_NORM = 1e-14
 # Below this share of the mean square, the variance has lost too many digits to cancellation.
 _SMALLEST_TRUSTED_VARIANCE = 0.02
 
 
-def trusted_norms(vectors: Sequence[Tensor]) -> ndarray:
-    """For vectors of one device and type. NaN for those that need `summarize`."""
-    if vectors[0].element_size() < 4:
-        return np.full(len(vectors), np.nan)
-    pieces = [vector.split(_NORM_PIECE) for vector in vectors]
-    found = torch.stack(torch._foreach_norm([piece for own in pieces for piece in own]))
-    norms = np.hypot.reduceat(_wide(found), starts_of([len(own) for own in pieces]))
-    return np.where((norms > _SMALLEST_TRUSTED_NORM) & (norms < np.inf), norms, np.nan)
+def quick_norms(vectors: Sequence[Tensor]) -> ndarray:
+    """For vectors of one device and type, in one operation and with one wait.
+
+    A norm is not finite if a value is not, or if the squares overflow.
+    """
+    pieces = [_norm_pieces(vector) for vector in vectors]
+    found = torch.stack(list(_norms_in_fp32(list(chain(*pieces)))))
+    return np.hypot.reduceat(_wide(found), starts_of(list(map(len, pieces))))
+
+
+def _norm_pieces(vector: Tensor) -> Sequence[Tensor]:
+    """Shorter sums are more exact. But each piece costs the host time, so there are only a few."""
+    count = min(_MOST_NORM_PIECES, vector.numel() // _NORM_PIECE)
+    return vector.chunk(count) if count > 1 else [vector]
+
+
+def _norms_in_fp32(vectors: list[Tensor]) -> Sequence[Tensor]:
+    if vectors[0].element_size() >= 4:
+        return torch._foreach_norm(vectors)
+    try:
+        return torch._foreach_norm(vectors, 2, dtype=torch.float32)
+    except TypeError:  # An older torch cannot widen them all in one operation.
+        return [vector_norm(vector, dtype=torch.float32) for vector in vectors]
+
+
+def norms_of_finite_values(vectors: Sequence[Tensor]) -> Norms:
+    """For vectors of one device and type, as after an overflow. No value goes to the host."""
+    counts, sizes = [], []
+    for vector in vectors:
+        is_finite = vector.isfinite()
+        values = vector.where(is_finite, 0).to(widened(vector.dtype))
+        largest = values.abs().max()
+        values /= largest.where(largest > 0, 1)  # So that no square can overflow.
+        counts.append(is_finite.logical_not().sum())
+        sizes.append(torch.stack([largest, values.square().sum().sqrt()]))
+    return Norms(_wide(torch.stack(sizes)).prod(axis=1), _wide(torch.stack(counts)))
 
 
 def summarize(vectors: Sequence[Tensor], bins: bool) -> Summaries:
@@ -107,7 +136,7 @@ def _rows(reductions: Tensor, pieces: list[Tensor]) -> ndarray:
     constant = (low == high) & np.isfinite(low)
     with np.errstate(all="ignore"):
         squares = norm * norm - total * total / _ROW
-        trusted = (norm > _SMALLEST_TRUSTED_NORM) & (norm < 1e150)
+        trusted = (norm > SMALLEST_TRUSTED_NORM) & (norm < 1e150)
         trusted &= squares > _SMALLEST_TRUSTED_VARIANCE * norm * norm
         mean, spread = np.where(constant, low, total / _ROW), np.where(constant, 0, squares**0.5)
     table = np.stack([np.full_like(low, _ROW), mean, spread, low, high, zeros, 0 * zeros], axis=1)

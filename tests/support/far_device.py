@@ -57,7 +57,7 @@ class Device(TorchDispatchMode):
     def __init__(self, has_float64=True):
         super().__init__()
         self.has_float64 = has_float64
-        self.launches = self.waits = 0
+        self.launches = self.waits = self.values_to_host = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
@@ -76,6 +76,8 @@ class Device(TorchDispatchMode):
         copies_to_host = not stays or (packet is aten.copy_ and args[0].is_cpu)
         self.waits += packet in _WAITS or (copies_to_host and not kwargs.get("non_blocking"))
 
+        if copies_to_host:
+            self.values_to_host += sum(tensor.numel() for tensor in far)
         if asked is not None:
             kwargs["device"] = "cpu"
         held_args, held_kwargs = tree_map_only(Far, lambda tensor: tensor.held, (args, kwargs))
