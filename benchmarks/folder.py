@@ -20,17 +20,19 @@ import numpy as np
 import pandas as pd
 
 from onmt_gradlog import open_run
+from onmt_gradlog.datatypes.histograms import Histograms
 from onmt_gradlog.datatypes.lines import Lines
 from onmt_gradlog.datatypes.measurements import (
     DOCUMENTED_KINDS,
     PARAMETER_KINDS,
-    Histograms,
     Measurement,
 )
 from onmt_gradlog.datatypes.outputs import SentenceStates
 from onmt_gradlog.datatypes.rows import StepRow
 from onmt_gradlog.datatypes.states import Origin
+from onmt_gradlog.store import histogram_files
 from onmt_gradlog.store.reader import Run
+from onmt_gradlog.store.tensor_files import opened
 from onmt_gradlog.store.writer import RunWriter
 from onmt_gradlog.util.messages import format_bytes
 
@@ -100,8 +102,7 @@ def _stretch(samples: Run, path: Path, steps: int) -> None:
         kinds = [*PARAMETER_KINDS, "state"] if full else PARAMETER_KINDS
         for kind in kinds if step % 100 == 0 or step == 1 else ():
             found = measurements[sample, kind]
-            names = [name for level, name in found.rows if full and level not in ("slice", "layer")]
-            histograms = _histograms(samples, sample, kind, names) if names else None
+            histograms = _histograms(samples, sample, kind) if full else None
             writer.write(step, replace(found, histograms=histograms))
         if full:
             writer.write(step, SentenceStates("batch", list(samples.sentences(sample))))
@@ -118,7 +119,7 @@ def _stretch(samples: Run, path: Path, steps: int) -> None:
     writer.close()
 
 
-def _histograms(run: Run, step: int, kind: str, names: list[str]) -> Histograms:
-    edges, counts = zip(*(run.histogram(step, kind, name) for name in names), strict=True)
-    sizes, totals = np.array(list(map(len, edges))), np.zeros((len(names), 3))
-    return Histograms(tuple(names), sizes, np.concatenate(edges), np.concatenate(counts), totals)
+def _histograms(run: Run, step: int, kind: str) -> Histograms:
+    (path,) = run.path.glob(f"*/histograms/{step}.{kind}.safetensors")
+    with opened(path, "np") as (file, about):
+        return histogram_files.decode(file, about)

@@ -8,6 +8,7 @@ from ..errors import UsageError
 from ..report.comparison import Comparison
 from ..store import export as formats
 from ..store import folder
+from ..store.csv_export import write_csv
 from ..store.reader import Run, open_run
 from ..util.messages import listed
 from ..util.overwriting import files_named_in, refuse_to_overwrite
@@ -38,7 +39,7 @@ def export(args: Namespace) -> None:
     _refuse_to_overwrite_records(args.output, [run])
     if args.format == "csv":
         with output_folder(args.output) as path:
-            return formats.write_csv(run, path)
+            return write_csv(run, path)
     steps = run.state_steps
     if not steps:
         raise UsageError(f"{run.path} has no states; train with log_hidden_states, or use trace")

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
+
+from .histograms import Histograms
 
 
 @dataclass(frozen=True)
@@ -46,19 +47,6 @@ SENTENCE_SOURCES = ("batch", "probe")
 LEVELS = ("group", "parameter", "slice", "state", "layer")
 
 
-class Histograms(NamedTuple):
-    """Several histograms, stored end to end.
-
-    Each is as `numpy.histogram` defines it, over the finite values.
-    """
-
-    names: tuple[str, ...]
-    sizes: ndarray  # How many edges each has. It has one count fewer.
-    edges: ndarray
-    counts: ndarray
-    totals: ndarray  # For each: the number of its values, their sum and their sum of squares.
-
-
 @dataclass
 class Measurement:
     """One kind at one step. Each statistic has a value per row, which is NaN where it has none."""
@@ -76,6 +64,12 @@ class Measurement:
             for column in kind.columns
         }
         return cls(kind, tuple((level, name) for name in stats), columns)
+
+    def without(self, *levels: str) -> Measurement:
+        """The statistics of the other levels."""
+        kept = [place for place, (level, _) in enumerate(self.rows) if level not in levels]
+        stats = {stat: values[kept] for stat, values in self.stats.items()}
+        return Measurement(self.kind, tuple(self.rows[place] for place in kept), stats)
 
     def values(self, stat: str, level: str) -> dict[str, float]:
         """This statistic by name, for the rows of one level that have it."""

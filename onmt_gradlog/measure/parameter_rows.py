@@ -100,7 +100,7 @@ class ParameterRows:
                 column = found.stats[stat][: len(self.rows)]
                 result.stats[stat] = column * factor if stat in _GROW_WITH_THE_VALUES else column
         if found.histograms and factor != 1:
-            result.histograms = histogram.scaled(found.histograms, factor)
+            result.histograms = found.histograms.scaled(factor)
         return result
 
     def _table(

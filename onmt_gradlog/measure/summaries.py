@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy import ndarray
 
+from ..datatypes.histograms import SHIFT
+
 # A histogram counts the top 12 bits of each float32: its sign, its exponent and three bits of
 # its mantissa. These bins never move, so counts add up across pieces, parameters and sentences.
-SHIFT = 20
 CODES = 1 << (32 - SHIFT)
 
 # The columns of `Summaries.table`. All but the last describe the finite values alone, and

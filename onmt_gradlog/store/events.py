@@ -1,4 +1,4 @@
-"""TensorBoard events, built with tensorboardX and returned as bytes to append.
+"""TensorBoard events, built with tensorboardX's classes and returned as bytes to append.
 
 tensorboardX's own writer is not used: after a write error its thread dies, and every later
 call blocks for ever.
@@ -9,23 +9,25 @@ import html
 import socket
 import struct
 import time
-from collections.abc import Iterable, Mapping
-from typing import Any, get_type_hints
+from collections.abc import Mapping
+from typing import get_type_hints
 
 import numpy as np
-from tensorboardX import summary
+from tensorboardX import summary as summaries
 from tensorboardX.proto.event_pb2 import Event, SessionLog
-from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import masked_crc32c
 
-from ..datatypes.measurements import PARAMETER_KINDS, Histograms, Measurement
+from ..datatypes.histograms import BINS, Histograms
+from ..datatypes.measurements import PARAMETER_KINDS, Measurement
 from ..datatypes.rows import Finding, StepRow
 
-# Field numbers: Event.summary, Summary.value, Value.histo, and HistogramProto's two arrays.
-_EVENT_SUMMARY, _VALUE, _HISTOGRAM, _LIMITS, _COUNTS = 5, 1, 5, 6, 7
-# What comes before each of its doubles: min, max, num, sum and sum_squares.
-_FACT_KEYS = [field << 3 | 1 for field in range(1, 6)]
 _OVERVIEW = "0_overview"  # TensorBoard sorts its sections by name.
+
+# TensorBoard draws about 30 buckets on a linear axis, so only the large magnitudes need narrow
+# ones. These are the widths of its buckets, in our bins, from the largest magnitude toward zero.
+_WIDTHS = np.array([2, 2, 2, 2, 4, 4, 8, 8, 8, 16])
+_BUCKET_STARTS = np.concatenate([[0], _WIDTHS.cumsum(), BINS - _WIDTHS.cumsum()[::-1]])
+_BUCKET_ENDS = np.append(_BUCKET_STARTS[1:], BINS)
 
 
 def file_name(launch_number: int) -> str:
@@ -35,127 +37,77 @@ def file_name(launch_number: int) -> str:
 
 def opening(first_step: int) -> bytes:
     """Tells TensorBoard to drop what earlier launches wrote from `first_step` on."""
-    start = SessionLog(status=SessionLog.START)
-    return _record(file_version="brain.Event:2") + _record(step=first_step, session_log=start)
+    start = Event(step=first_step, session_log=SessionLog(status=SessionLog.START))
+    return _record(Event(file_version="brain.Event:2")) + _record(start)
 
 
-def of_step(step: int, summaries: Iterable[bytes]) -> bytes:
-    """One event from those of the functions below: protobuf merges messages that are joined."""
-    joined = b"".join(summaries)
-    return _record(_head(_EVENT_SUMMARY, len(joined)) + joined, step=step)
+class StepEvent:
+    """Gathers all that TensorBoard shows of one step."""
+
+    def __init__(self) -> None:
+        self._event = Event()
+
+    def encode(self, step: int) -> bytes:
+        self._event.step = step
+        return _record(self._event)
+
+    def add_overview(self, values: Mapping[str, float]) -> None:
+        for name, value in values.items():
+            if not np.isnan(value):
+                self._event.summary.value.add(tag=f"{_OVERVIEW}/{name}", simple_value=value)
+
+    def add_validation(self, metrics: Mapping[str, float]) -> None:
+        """A metric that is named like a curve of training, such as `loss`, gets its own tag."""
+        taken = {*get_type_hints(StepRow), "update_ratio", "probe_loss"}
+        for name, value in metrics.items():
+            self.add_overview({f"validation/{name}" if name in taken else name: value})
+
+    def add_curves(self, measurement: Measurement) -> None:
+        kind, add = measurement.kind, self._event.summary.value.add
+        for stat in kind.curves:
+            if stat in measurement.stats:
+                tags = _curve_tags(kind.name, stat, measurement.rows)
+                values = measurement.stats[stat]
+                for tag, value, is_nan in zip(tags, values.tolist(), np.isnan(values), strict=True):
+                    if tag and not is_nan:
+                        add(tag=tag, simple_value=value)
+
+    def add_histograms(self, kind: str, found: Histograms) -> None:
+        all_counts = np.add.reduceat(found.counts, _BUCKET_STARTS, axis=1)
+        all_limits = found.left_edges(_BUCKET_ENDS).tolist()
+        is_filled = all_counts > 0
+        # The empty buckets at both ends are left out.
+        firsts = is_filled.argmax(axis=1).tolist()
+        stops = (len(_BUCKET_STARTS) - is_filled[:, ::-1].argmax(axis=1)).tolist()
+        facts = np.hstack([found.ranges, found.sums]).tolist()
+        for row, counts in enumerate(all_counts.tolist()):
+            if size := sum(counts):
+                shown = self._event.summary.value.add(tag=f"{kind}/{found.names[row]}").histo
+                shown.num = size
+                shown.min, shown.max, shown.sum, shown.sum_squares = facts[row]
+                shown.bucket.extend(counts[firsts[row] : stops[row]])
+                shown.bucket_limit.extend(all_limits[row][firsts[row] : stops[row] - 1])
+                shown.bucket_limit.append(shown.max)
+
+    def add_finding(self, found: Finding) -> None:
+        # The text tab renders Markdown and drops tags, so tokens such as <unk> go in escaped.
+        head, _, rest = html.escape(found.printable(), quote=False).partition("\n")
+        text = f"<p>{head}</p>" + (f"<pre>{rest}</pre>" if rest else "")
+        self._event.summary.MergeFrom(summaries.text(f"findings/{found.rule}", text))
 
 
-def overview(values: Mapping[str, float]) -> bytes:
-    rows = tuple(("", name) for name in values)
-    return _scalars((_OVERVIEW,), rows, np.array([list(values.values())], float))
-
-
-def validation(metrics: Mapping[str, float]) -> bytes:
-    """A metric that is named like a curve of training, such as `loss`, gets a tag of its own."""
-    taken = {*get_type_hints(StepRow), "update_ratio"}
-    return overview(
-        {f"validation/{name}" if name in taken else name: value for name, value in metrics.items()}
-    )
-
-
-def curves(measurement: Measurement) -> bytes:
-    kind = measurement.kind
-    stats = {
-        f"{kind.name}_{s}": measurement.stats[s] for s in kind.curves if s in measurement.stats
-    }
-    values = np.array(list(stats.values())).reshape(len(stats), len(measurement.rows))
-    if (
-        kind.name in PARAMETER_KINDS
-    ):  # Their layers get no curve, since one may be named as a group.
-        values[:, [level == "layer" for level, _ in measurement.rows]] = np.nan
-    return _scalars(tuple(stats), measurement.rows, values)
-
-
-def histograms(kind: str, found: Histograms) -> bytes:
-    """Encoded here, since protobuf's own classes take arrays one Python number at a time."""
-    ends = found.sizes.cumsum()
-    facts = np.empty((len(ends), 5), [("key", "u1"), ("value", "<f8")])
-    facts["key"], facts["value"][:, 2:] = _FACT_KEYS, found.totals
-    facts["value"][:, 0], facts["value"][:, 1] = found.edges[[ends - found.sizes, ends - 1]]
-    edges, counts = found.edges.tobytes(), found.counts.astype("<f8").tobytes()
-    parts: list[bytes] = []
-    at = counts_at = 0
-    for tag, own, size in zip(
-        _tags(kind, found.names),
-        facts.view("V45").ravel().tolist(),
-        found.sizes.tolist(),
-        strict=True,
-    ):
-        if length := 8 * (size - 1):
-            outer, inner, for_limits, for_counts = _histogram_heads(len(tag), length)
-            parts += outer, tag, inner, own, for_limits, edges[at + 8 : at + 8 + length]
-            parts += for_counts, counts[counts_at : counts_at + length]
-        at, counts_at = at + 8 + length, counts_at + length
-    return b"".join(parts)
-
-
-def finding(found: Finding) -> bytes:
-    # The text tab renders Markdown and drops tags, so tokens such as <unk> go in escaped.
-    head, _, rest = html.escape(found.printable(), quote=False).partition("\n")
-    text = f"<p>{head}</p>" + (f"<pre>{rest}</pre>" if rest else "")
-    return bytes(summary.text(f"findings/{found.rule}", text).SerializeToString())
-
-
-def _scalars(
-    sections: tuple[str, ...], rows: tuple[tuple[str, str], ...], values: np.ndarray
-) -> bytes:
-    """`values` has a row for each section, and NaN where there is no curve."""
-    template, shown, places = _template(sections, rows, np.isnan(values).tobytes())
-    encoded = template.copy()
-    with np.errstate(over="ignore"):
-        encoded[places] = values[shown].astype("<f4").view(np.uint8)
-    return encoded.tobytes()
-
-
-@functools.lru_cache(maxsize=16)
-def _template(
-    sections: tuple[str, ...], rows: tuple[tuple[str, str], ...], absent: bytes
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The same tags come step after step, so they are encoded once and only the values change.
-
-    Returns the encoded summary, which values it holds, and the places of their bytes.
-    """
-    shown = ~np.frombuffer(absent, bool).reshape(len(sections), len(rows))
-    tags = [f"{sections[section]}/{rows[row][1]}" for section, row in np.argwhere(shown)]
-    entries = [
-        Summary(value=[Summary.Value(tag=tag, simple_value=0)]).SerializeToString() for tag in tags
+@functools.lru_cache(maxsize=32)
+def _curve_tags(kind: str, stat: str, rows: tuple[tuple[str, str], ...]) -> list[str]:
+    """A layer of parameters has an empty tag and so no curve, since a group may have its name."""
+    return [
+        "" if level == "layer" and kind in PARAMETER_KINDS else f"{kind}_{stat}/{name}"
+        for level, name in rows
     ]
-    ends = np.cumsum([len(entry) for entry in entries], dtype=int)  # Each ends in its float.
-    encoded = np.frombuffer(b"".join(entries), np.uint8)
-    return encoded, shown, (ends[:, None] + np.arange(-4, 0)).ravel()
 
 
-@functools.lru_cache(maxsize=16)
-def _tags(kind: str, names: tuple[str, ...]) -> list[bytes]:
-    return [Summary.Value(tag=f"{kind}/{name}").SerializeToString() for name in names]
-
-
-@functools.cache
-def _histogram_heads(tag: int, array: int) -> tuple[bytes, ...]:
-    """What comes before a value, its histogram, its limits and its counts, given their sizes."""
-    for_limits, for_counts = _head(_LIMITS, array), _head(_COUNTS, array)
-    size = 9 * len(_FACT_KEYS) + len(for_limits) + len(for_counts) + 2 * array
-    inner = _head(_HISTOGRAM, size)
-    return _head(_VALUE, tag + len(inner) + size), inner, for_limits, for_counts
-
-
-def _head(field: int, length: int) -> bytes:
-    """Of a protobuf field with a length: its key, and that length in groups of 7 bits."""
-    head = [field << 3 | 2]
-    while length > 127:
-        head.append(length & 127 | 128)
-        length >>= 7
-    return bytes([*head, length])
-
-
-def _record(more: bytes = b"", **fields: Any) -> bytes:
-    """`more` is further fields, already encoded."""
-    data = Event(wall_time=time.time(), **fields).SerializeToString() + more
+def _record(event: Event) -> bytes:
+    event.wall_time = time.time()
+    data = event.SerializeToString()
     length = struct.pack("<Q", len(data))
     return b"".join((length, _checksum(length), data, _checksum(data)))
 

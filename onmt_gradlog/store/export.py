@@ -1,4 +1,4 @@
-"""A run's states and tables for other tools. States are written one sentence at a time."""
+"""A run's states for other tools. They are written one sentence at a time."""
 
 import json
 import re
@@ -10,15 +10,12 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-import pandas as pd
 import yaml
 
 from ..datatypes.states import Sentence, StateKey
 from ..errors import UsageError
 from ..util.messages import listed
-from ..util.text import spreadsheet_safe
 from .folder import whole_or_absent
-from .reader import Run, flow_table
 
 
 def write_npz(sentences: Sequence[Sentence], file: BinaryIO) -> None:
@@ -99,25 +96,6 @@ def write_lstmvis(sentences: Sequence[Sentence], folder: Path, side: str | None,
     }
     with whole_or_absent(folder / "lstm.yml") as file:
         file.write(yaml.safe_dump(project, sort_keys=False).encode())
-
-
-def write_csv(run: Run, folder: Path) -> None:
-    findings = [(f.rule, f.step, f.name, f.message) for f in run.findings()]
-    flows = [flow_table(run, side).assign(side=side) for side in ("encoder", "decoder")]
-    tables = {
-        "steps": run.steps(),
-        "scalars": pd.concat([run.scalars(), run.scalars(level="layer")]),
-        "validation": run.validation(),
-        "flow": pd.concat(flows).fillna({"direction": "forward"}),
-        "findings": pd.DataFrame(findings, columns=["rule", "step", "name", "message"]),
-    }
-    for name, table in tables.items():
-        for column in table.select_dtypes(exclude=["number", "bool"]):
-            safe = {text: spreadsheet_safe(str(text)) for text in table[column].dropna().unique()}
-            table[column] = table[column].map(safe)
-        with whole_or_absent(folder / f"{name}.csv") as file:
-            # Without the mark, Excel misreads UTF-8. Only findings hold words of a corpus.
-            table.to_csv(file, index=False, encoding="utf-8-sig" if name == "findings" else "utf-8")
 
 
 def _unit_states(sentence: Sentence, side: str | None, signal: str | None = None) -> list[StateKey]:

@@ -24,6 +24,7 @@ from ..util.messages import listed
 from . import (
     findings,
     folder,
+    histogram_files,
     launches,
     layer_norms,
     line_tables,
@@ -124,9 +125,8 @@ class Run:
         if kind not in files.get(step, {}):
             having = [str(other) for other in files if kind in files[other]]
             raise NotRecorded(f"no {kind} histograms at step {step}; see steps {listed(having)}")
-        with tensor_files.opened(files[step][kind], "np") as (file, _):
-            if f"{name}/edges" in list(file.keys()):
-                return file.get_tensor(f"{name}/edges"), file.get_tensor(f"{name}/counts")
+        if found := histogram_files.read(files[step][kind], name):
+            return found
         raise NotRecorded(f"no {kind} histogram of {name} at step {step}")
 
     @property
@@ -249,6 +249,25 @@ def lines_by_step(run: Run) -> Iterator[line_tables.StepLines]:
         for row in line_tables.read_all(launch.path / line_tables.FILE):
             if launch.reaches(row.step):
                 yield row
+
+
+def kinds_of(run: Run) -> list[str]:
+    return _kinds(run._launches())
+
+
+def scalars_in_parts(run: Run, kind: str, of_layers: bool) -> Iterator[pd.DataFrame]:
+    """The rows of `run.scalars(kind, level="layer")`, or those of all the other levels."""
+    stats = _statistics(run._launches(), kind)
+    for launch in run._launches():
+        parts: Iterable[pd.DataFrame] = tables.read_in_parts(launch.path / f"{kind}.tsv")
+        is_format_1 = "framework" not in launch.about()
+        if is_format_1 and of_layers and kind in PARAMETER_KINDS:
+            parts = [_layers(launch, kind)]
+        for part in parts:
+            is_wanted = (part["step"] <= launch.last_step) & (
+                (part["level"] == "layer") == of_layers
+            )
+            yield _long(part[is_wanted].reindex(columns=[*_ROW, *stats]), kind, stats)
 
 
 def _step_numbers(steps: Any) -> set[int]:

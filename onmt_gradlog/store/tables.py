@@ -9,7 +9,7 @@ import csv
 import functools
 import io
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_type_hints
 
@@ -43,6 +43,7 @@ SCHEMA: dict[str, Columns] = {
     FLOW_TABLES["encoder"]: {"step": int, **get_type_hints(EncoderFlowRow)},
     **{name: columns_of_kind(kind) for name, kind in DOCUMENTED_KINDS.items()},
 }
+_PART = 500_000  # Bytes.
 _NUMBER = "%.9g"  # Nine digits hold any float32.
 
 
@@ -80,7 +81,26 @@ def _template(rows: tuple[tuple[str, str], ...], filled: bytes) -> str:
 def read(path: Path, wanted: Sequence[str] | None = None) -> DataFrame:
     """The intact rows. A last line without its newline is a write in progress, not damage."""
     content = content_of(path)
-    content = content[: content.rfind(b"\n") + 1]
+    return _intact_rows(path, content[: content.rfind(b"\n") + 1], wanted)
+
+
+def read_in_parts(path: Path) -> Iterator[DataFrame]:
+    """As `read`, but a part at a time, so that the table need not fit in memory."""
+    try:
+        with open(path, "rb") as file:
+            header, lines_before = file.readline(), 0
+            while lines := [line for line in file.readlines(_PART) if line.endswith(b"\n")]:
+                yield _intact_rows(path, b"".join([header, *lines]), None, lines_before)
+                lines_before += len(lines)
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise RunError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _intact_rows(
+    path: Path, content: bytes, wanted: Sequence[str] | None, lines_before: int = 0
+) -> DataFrame:
     columns = _columns(path, content[: content.find(b"\n") + 1])
     header = encode([columns])
     tabs = content.count(b"\n") * (len(columns) - 1)
@@ -91,7 +111,7 @@ def read(path: Path, wanted: Sequence[str] | None = None) -> DataFrame:
             pass
 
     kept, damaged = [header], []
-    for number, line in enumerate(io.BytesIO(content), 1):
+    for number, line in enumerate(io.BytesIO(content), lines_before + 1):
         if _is_intact(line, columns):
             kept.append(line)
         elif line != header:

@@ -10,11 +10,11 @@ import functools
 import json
 import math
 import struct
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from operator import itemgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from numpy import ndarray
 from safetensors import SafetensorError, safe_open
@@ -35,6 +35,9 @@ _TYPE_CODES = {
     "int32": "I32",
     "int16": "I16",
     "int8": "I8",
+    "uint64": "U64",
+    "uint32": "U32",
+    "uint16": "U16",
     "uint8": "U8",
     "bool": "BOOL",
 }
@@ -44,30 +47,17 @@ def dense_size(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
-class Vectors(NamedTuple):
-    """Many vectors, stored end to end. Under the key K, each is saved as "<its name>/K"."""
-
-    names: Sequence[str]
-    sizes: ndarray
-    values: ndarray
-
-    @property
-    def dtype(self) -> Any:
-        return self.values.dtype
-
-
 class Content:
     """A file that is laid out but not yet written. `about` is anything that JSON can hold."""
 
-    def __init__(self, tensors: Mapping[str, Tensor | Vectors], about: Any = None) -> None:
+    def __init__(self, tensors: Mapping[str, Tensor | ndarray], about: Any = None) -> None:
         described = [(name, t, *_code_and_width(t.dtype)) for name, t in tensors.items()]
         described.sort(key=itemgetter(3), reverse=True)  # Widest first, so that all are aligned.
         header: dict[str, Any] = {"__metadata__": {"about": json.dumps(about)}}
         offset = 0
         for name, tensor, code, width in described:
-            for entry, shape in _named_shapes(name, tensor):
-                start, offset = offset, offset + math.prod(shape) * width
-                header[entry] = {"dtype": code, "shape": shape, "data_offsets": (start, offset)}
+            start, offset = offset, offset + math.prod(tensor.shape) * width
+            header[name] = {"dtype": code, "shape": tensor.shape, "data_offsets": (start, offset)}
         encoded = json.dumps(header, separators=(",", ":"), check_circular=False).encode()
         encoded += b" " * (-len(encoded) % 8)
         self._header = struct.pack("<Q", len(encoded)) + encoded
@@ -81,22 +71,13 @@ class Content:
                 file.write(_bytes(tensor))
 
 
-def _named_shapes(name: str, tensor: Tensor | Vectors) -> list[tuple[str, tuple[int, ...]]]:
-    if isinstance(tensor, Vectors):
-        sizes = zip(tensor.names, tensor.sizes.tolist(), strict=True)
-        return [(f"{entry}/{name}", (size,)) for entry, size in sizes]
-    return [(name, tensor.shape)]
-
-
 @functools.cache
 def _code_and_width(dtype: Any) -> tuple[str, int]:
     name = str(dtype).removeprefix("torch.")
     return ("C64", 8) if name.startswith("complex") else (_TYPE_CODES[name], dtype.itemsize)
 
 
-def _bytes(tensor: Tensor | ndarray | Vectors) -> memoryview | bytes:
-    if isinstance(tensor, Vectors):
-        return _bytes(tensor.values)
+def _bytes(tensor: Tensor | ndarray) -> memoryview | bytes:
     if isinstance(tensor, ndarray):
         return tensor.data if tensor.flags.c_contiguous and tensor.size else tensor.tobytes()
     import torch  # Not at the top: reading histograms must not load it.

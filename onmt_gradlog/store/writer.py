@@ -7,13 +7,14 @@ step's row is written last, and marks its other records as complete.
 
 import math
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from io import FileIO
 from pathlib import Path
 from typing import Any
 
+from numpy import ndarray
 from torch import Tensor
 
 from ..datatypes.lines import Lines
@@ -22,9 +23,21 @@ from ..datatypes.outputs import GradientFlow, SentenceStates, WholeTensors
 from ..datatypes.rows import Finding, StepRow
 from ..errors import RunError, UsageError
 from ..util.messages import format_bytes, logger
-from . import events, findings, folder, launches, line_tables, sentence_files, tables, tensor_files
+from . import (
+    events,
+    findings,
+    folder,
+    histogram_files,
+    launches,
+    line_tables,
+    sentence_files,
+    tables,
+    tensor_files,
+)
 from .claim import Claim
-from .tensor_files import Vectors
+
+# Past its size limit, a run keeps the statistics of single parameters at one sample in this many.
+THINNING = 100
 
 
 class RunWriter:
@@ -52,7 +65,8 @@ class RunWriter:
         self._unsynced: list[Path] = []
         # Held until a step is finished, so that a launch which finishes none drops no curve.
         self._opening = events.opening(first_step)
-        self._summaries: dict[int, list[bytes]] = defaultdict(list)
+        self._events: dict[int, events.StepEvent] = defaultdict(events.StepEvent)
+        self._samples_since_full: Counter[str] = Counter()
         try:
             existing = launches.every_launch(self.root)
             self.earlier = launches.history(existing, before=first_step)
@@ -86,21 +100,23 @@ class RunWriter:
         if not self._full and self._size + size > self._max_bytes:
             self._full = True
             logger.warning(
-                "%s would pass gradlog_max_gb (%s): tensors, histograms, sentences and the "
-                "lines' losses stop here, and scalars go on",
+                "%s has reached gradlog_max_gb (%s). Tensors, histograms, sentences and the lines' "
+                "losses stop here, and single parameters keep 1 sample in %d. Steps, layers, "
+                "groups and findings go on",
                 self.root,
                 format_bytes(self._max_bytes),
+                THINNING,
             )
         return not self._full
 
     def write_step(self, row: StepRow, overview: Mapping[str, float]) -> None:
-        self._summaries[row.step].append(events.overview(overview))
+        self._events[row.step].add_overview(overview)
         self._flush_events()
         self._append_rows("steps", tables.encode([vars(row).values()]))
 
     def write_validation(self, step: int, metrics: Mapping[str, float]) -> None:
         self._append_rows("validation", tables.encode((step, *item) for item in metrics.items()))
-        self._summaries[step].append(events.validation(metrics))
+        self._events[step].add_validation(metrics)
         self._flush_events()
 
     def write_fingerprint(self, step: int, fingerprint: Sequence[str]) -> None:
@@ -122,17 +138,18 @@ class RunWriter:
 
     def _write_measurement(self, step: int, measurement: Measurement) -> None:
         kind, found = measurement.kind, measurement.histograms
-        if found and found.names:
-            arrays = {
-                "edges": Vectors(found.names, found.sizes, found.edges),
-                "counts": Vectors(found.names, found.sizes - 1, found.counts),
-            }
-            if self._save(f"histograms/{step}.{kind.name}", arrays, copies=2):
-                self._summaries[step].append(events.histograms(kind.name, found))
+        if found and self._save(f"histograms/{step}.{kind.name}", *histogram_files.encode(found)):
+            self._events[step].add_histograms(kind.name, found)
+        if not measurement.rows:
+            return
+        if not self.has_room(0):
+            if self._samples_since_full[kind.name] % THINNING:
+                measurement = measurement.without("parameter", "slice")
+            self._samples_since_full[kind.name] += 1
         if measurement.rows:
             rows = tables.encode_measurement(step, measurement)
             self._append_rows(kind.name, rows, tables.columns_of_kind(kind))
-            self._summaries[step].append(events.curves(measurement))
+            self._events[step].add_curves(measurement)
 
     def _write_lines(self, step: int, lines: Lines) -> None:
         if not self._full and len(lines):
@@ -163,7 +180,7 @@ class RunWriter:
 
     def write_finding(self, finding: Finding) -> None:
         self._append(findings.FILE, findings.encode(finding))
-        self._summaries[finding.step].append(events.finding(finding))
+        self._events[finding.step].add_finding(finding)
 
     def sync(self) -> None:
         """Make what is written survive the machine, not just the process."""
@@ -182,10 +199,10 @@ class RunWriter:
 
     def _flush_events(self, only_if_begun: bool = False) -> None:
         if self._event_file in self._files or not only_if_begun:
-            records = [events.of_step(*item) for item in sorted(self._summaries.items())]
+            records = [self._events[step].encode(step) for step in sorted(self._events)]
             self._append(self._event_file, b"".join([self._opening, *records]))
             self._opening = b""
-            self._summaries.clear()
+            self._events.clear()
 
     def _append_rows(self, table: str, rows: bytes, columns: Iterable[str] = ()) -> None:
         name = f"{table}.tsv"
@@ -201,16 +218,9 @@ class RunWriter:
             rest = rest[self._files[name].write(rest) :]
         self._size += len(data)
 
-    def _save(
-        self,
-        name: str,
-        tensors: Mapping[str, Tensor | Vectors],
-        about: Any = None,
-        copies: int = 1,
-    ) -> bool:
-        """`copies` is 2 for what TensorBoard will hold too."""
+    def _save(self, name: str, tensors: Mapping[str, Tensor | ndarray], about: Any = None) -> bool:
         content = tensor_files.Content(tensors, about)
-        if not self.has_room(copies * content.size):
+        if not self.has_room(content.size):
             return False
         path = self._launch / f"{name}.safetensors"
         path.parent.mkdir(exist_ok=True)

@@ -23,9 +23,16 @@ class Forecast:
         self._has_logged = True
         limit = self._setup.options.gradlog_max_gb
         size = f"roughly {format_bytes(total)} by step {self._last_step:,}"
-        if total > limit * 1e9:
-            size += f", so it will reach gradlog_max_gb ({limit:g}) on the way"
-        logger.info("gradlog's record will grow to %s", size)
+        if total <= limit * 1e9:
+            logger.info("gradlog's record will grow to %s", size)
+        else:  # A warning, which also shows in a program that has not set up logging.
+            logger.warning(
+                "gradlog's record would grow to %s, so it will reach gradlog_max_gb (%g) on the "
+                "way, and then record less. To avoid that, raise gradlog_every, or choose fewer "
+                "parameters with gradlog_include",
+                size,
+                limit,
+            )
 
     def _total(self) -> int | None:
         schedule, last_step = self._setup.schedule, self._last_step

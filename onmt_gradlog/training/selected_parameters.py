@@ -13,7 +13,7 @@ from ..store.tensor_files import dense_size
 from .schedule import Interval
 
 # The bytes that one name usually takes, in the run folder and in TensorBoard together.
-BYTES_OF_STATISTICS, BYTES_OF_A_HISTOGRAM = 200, 7000
+BYTES_OF_STATISTICS, BYTES_OF_A_HISTOGRAM = 200, 1000
 
 
 class SelectedParameters:

@@ -171,7 +171,7 @@ def test_max_gb_holds_across_launches(project):
     keys = {**EVERY_STEP, "gradlog_histogram_every": 0, "gradlog_max_gb": 0.002}
     first = project.train(**keys, train_steps=8)
     second = project.train(**keys, train_steps=10, train_from="model_step_8.pt")
-    assert len(first.lines("would pass gradlog_max_gb")) == len(second.lines("would pass")) == 1
+    assert len(first.lines("has reached gradlog_max_gb")) == len(second.lines("has reached")) == 1
     run = project.run()
     assert 0 < len(run.tensor_steps) < 8
     assert all(len(run.tensors(step)) == 4 * 22 for step in run.tensor_steps)

@@ -257,8 +257,10 @@ def test_tensorboard_holds_what_open_run_does(project):
     for tag in board.Tags()["histograms"]:
         shown = board.Histograms(tag)[1].histogram_value
         edges, counts = run.histogram(2, *tag.split("/"))
-        assert [shown.min, *shown.bucket_limit] == edges.tolist()
-        assert shown.bucket == counts.tolist()
+        assert (shown.min, shown.max, shown.bucket_limit[-1]) == (edges[0], edges[-1], edges[-1])
+        # Each of TensorBoard's buckets holds some whole bins of ours.
+        up_to_limits = [counts[edges[1:] <= limit].sum() for limit in shown.bucket_limit]
+        assert np.cumsum(shown.bucket).tolist() == up_to_limits and len(shown.bucket) < 25
 
 
 def test_with_opennmts_tensorboard_our_events_go_beside_its_own(project):

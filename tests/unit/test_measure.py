@@ -3,14 +3,13 @@
 import math
 from contextlib import nullcontext
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from onmt_gradlog.measure.histogram import histograms, scaled
+from onmt_gradlog.measure.histogram import histograms
 from onmt_gradlog.measure.statistics import (
     copy_and_summarize,
     cpu_kernel,
@@ -29,9 +28,8 @@ seeded = settings(max_examples=80, derandomize=True, deadline=None, database=Non
 
 def each_histogram(summaries, factor=1):
     found = histograms(tuple(map(str, range(len(summaries.table)))), summaries)
-    found = found if factor == 1 else scaled(found, factor)
-    edges = np.split(found.edges, found.sizes.cumsum()[:-1])
-    return list(zip(edges, np.split(found.counts, (found.sizes - 1).cumsum()[:-1]), strict=True))
+    found = found if factor == 1 else found.scaled(factor)
+    return [found.edges_and_counts(name) for name in found.names]
 
 
 def assert_summaries(summaries, tensors):
@@ -191,3 +189,29 @@ def test_the_norm_alone_is_exact_across_threads_and_around_a_nan():
     assert found.values[0] == pytest.approx(
         values[values.isfinite()].double().norm().item(), rel=1e-10
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.half])
+def test_norms_off_the_cpu_take_few_operations_whatever_the_type_and_the_size(dtype):
+    if dtype != torch.float32 and torch.__version__ < "2.4":
+        pytest.skip("an older torch widens each tensor in an operation of its own")
+    generator = torch.Generator().manual_seed(0)
+    some = [torch.randn(size, generator=generator).to(dtype) for size in [50] * 40 + [4_000_000]]
+    with far_device() as device:
+        moved = [tensor.to(DEVICE) for tensor in some]
+        device.launches = device.waits = 0
+        found = norms(moved)
+    assert device.launches <= 3 and device.waits == 1
+    assert found.values.tolist() == pytest.approx(
+        [t.double().norm().item() for t in some], rel=1e-4
+    )
+
+
+def test_an_overflow_off_the_cpu_is_counted_there():
+    overflowed = torch.full((100_000,), math.inf, dtype=torch.half)
+    overflowed[:3], overflowed[3:50] = 2, math.nan
+    with far_device() as device:
+        found = norms([overflowed.to(DEVICE), torch.full((9,), math.nan).half().to(DEVICE)])
+    assert found.nonfinite.tolist() == [99_997, 9]
+    assert found.values.tolist() == pytest.approx([12**0.5, 0])
+    assert device.values_to_host < 10
