@@ -13,7 +13,7 @@ from ..capture.state_capture import Selection, StateCapture
 from ..datatypes.states import Sentence, StateKey
 from ..errors import UsageError
 from ..util.globs import chosen, matches
-from .adapter_protocol import Adapter, Batch, Example, Prediction, forward
+from .adapter_protocol import Adapter, Batch, Example, Prediction, SoftmaxPrediction, forward
 from .isolation import states_only, undisturbed_in_eval_mode
 
 BATCH_TOKENS = 1024
@@ -87,7 +87,11 @@ class Totals:
 class Evaluator:
     """Gives the states of examples in eval mode. Without targets it runs the encoder alone."""
 
-    def __init__(self, adapter: Adapter, keys: Sequence[StateKey], has_targets: bool) -> None:
+    def __init__(
+        self, adapter: Adapter, keys: Sequence[StateKey], has_targets: bool, alternatives: int = 0
+    ) -> None:
+        """`alternatives` is how many other likely tokens to note for each target token."""
+        self._alternatives = alternatives
         self._adapter = adapter
         self._has_targets = has_targets
         self._selection = Selection(adapter.layout, keys)
@@ -133,12 +137,30 @@ class Evaluator:
             with capture.attached():
                 prediction = forward(adapter, batch)
             give_log_probs(sentences, prediction.log_probs)
+            if self._alternatives and isinstance(prediction, SoftmaxPrediction):
+                self._give_alternatives(sentences, prediction)
             _backward(prediction, sentences, totals)
         else:
             with capture.attached(), torch.no_grad():
                 adapter.encode(batch)
         capture.finish(sentences, batch.gold.shape[1])
         return sentences
+
+    @torch.no_grad()
+    def _give_alternatives(
+        self, sentences: Sequence[Sentence], prediction: SoftmaxPrediction
+    ) -> None:
+        words, gold = self._adapter.vocabulary.tgt, prediction.gold
+        log_probs = prediction.scores.log_softmax(dim=1)[:, : len(words)]
+        others = log_probs.scatter(1, gold.reshape(-1, 1), -torch.inf)
+        values, ids = (
+            part.view(*gold.shape, -1).tolist() for part in others.topk(self._alternatives)
+        )
+        for row, sentence in enumerate(sentences):
+            sentence.alternatives = [
+                dict(zip((words[i] for i in ids[row][place]), values[row][place], strict=True))
+                for place in range(len(sentence.tgt))
+            ]
 
     def _restore_words(self, sentence: Sentence, example: Example) -> None:
         """The batch shows the special tokens; the example shows what `<unk>` stands for."""

@@ -1,5 +1,6 @@
 """The commands that read run folders."""
 
+import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,11 +15,23 @@ from ..util.messages import listed
 from ..util.overwriting import files_named_in, refuse_to_overwrite
 from .output import output_file, output_folder
 
+HAS_FINDINGS = 4  # The exit code of `show -strict`.
+
 
 def show(args: Namespace) -> None:
+    from ..report.following import follow
     from ..report.terminal import summary
 
-    print(summary(Comparison.of(args.runs), args.parameters))
+    runs = list(map(open_run, args.runs))
+    if args.follow and len(runs) > 1:
+        raise UsageError("-follow takes one run")
+    if args.follow:
+        for news in follow(runs[0]):
+            print(news, flush=True)
+    else:
+        print(summary(Comparison.of(runs), args.parameters, args.states), flush=True)
+    if args.strict and any(run.findings() for run in runs):
+        sys.exit(HAS_FINDINGS)
 
 
 def report(args: Namespace) -> None:

@@ -81,6 +81,8 @@ class Sentence:
     src_unknown: list[int] = field(default_factory=list)
     tgt_unknown: list[int] = field(default_factory=list)
     state_keys: Mapping[str, StateKey] = field(default_factory=dict)
+    # In a trace, for each target token: the likeliest other tokens, with their log-probabilities.
+    alternatives: list[dict[str, float]] = field(default_factory=list)
 
     @property
     def text(self) -> str:

@@ -72,7 +72,9 @@ def _write_step(
 ) -> None:
     tracer = Tracer(loaded, request)
     parameters, options = tracer.parameters, Options(log_gradients=True)
-    about = launches.describe(loaded.trainer, None, parameters.inventory()) | {"checkpoint": path}
+    about = launches.describe(loaded.trainer, None, parameters.inventory())
+    texts = [text.name for text in (request.corpus.src, request.corpus.tgt) if text is not None]
+    about |= {"checkpoint": path, "text": texts}
     destination, boundary = StrictDestination(is_writer=True), NoBoundary()
     destination.open(
         RunWriter(output, loaded.step, about, key="-output", continues=lambda _: continues)

@@ -67,7 +67,7 @@ class Tracer:
         keys = self._check(has_targets)
         flag = request.name("tokenized")
         self._tokenizer = Tokenizer(adapter, request.corpus, request.tokenized, flag)
-        self.evaluator = Evaluator(adapter, keys, has_targets)
+        self.evaluator = Evaluator(adapter, keys, has_targets, alternatives=3)
         self.parameters = Parameters(adapter.model, lambda: adapter.groups)
         self.flow = FlowPool()
         self.translations: list[str] = []  # With `decode`, one for each line so far.

@@ -1,6 +1,6 @@
 """The charts of one run or several, by name. Each is None where nothing was recorded for it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import pandas as pd
@@ -11,13 +11,62 @@ from . import curves, flow, heat_maps, style
 from .comparison import Comparison, Member
 from .style import Figure
 
+ACTIVATION_TITLES = {
+    "rms": "Size of each layer's output (rms)",
+    "max": "Largest value of each layer's output",
+    "max_logit": "Largest attention logit",
+    "dead_fraction": "Share of dead units",
+    "log_z": "Log-sum-exp of the logits",
+}
+_MOST_CURVES = 18  # More names than this get a heat map.
+
 
 def layers(runs: Comparison, level: str = "layer") -> Figure | None:
-    return _by_layer(runs, "grad", "norm", level)
+    return _by_layer(runs, "grad", "norm", level, "Gradient norm")
 
 
 def update_ratios(runs: Comparison, level: str = "layer") -> Figure | None:
-    return _by_layer(runs, "update", "ratio", level)
+    return _by_layer(runs, "update", "ratio", level, "Update ratio")
+
+
+def weights(runs: Comparison, level: str = "layer") -> Figure | None:
+    return _by_layer(runs, "weight", "norm", level, "Weight norm", _as_curves)
+
+
+def distance(runs: Comparison, level: str = "layer") -> Figure | None:
+    title = "Distance from the first checkpoint"
+    return _by_layer(runs, "weight", "distance", level, title, _as_curves)
+
+
+def activations(runs: Comparison, stat: str = "rms") -> Figure | None:
+    _check("stat", stat, ACTIVATION_TITLES)
+
+    def table(member: Member) -> pd.DataFrame:
+        of_layers = member.scalars("activation", stat, "layer")
+        if of_layers.empty and stat in ("rms", "max"):  # A translation model has them as states.
+            return member.with_nonfinite("state", stat, "state").filter(regex=r"\.h$")
+        return of_layers
+
+    return _draw(runs, table, ACTIVATION_TITLES[stat], _as_curves)
+
+
+def attention_entropy(runs: Comparison) -> Figure | None:
+    def table(member: Member) -> pd.DataFrame:
+        of_heads = member.scalars("activation", "entropy", "layer")
+        return member.scalars("state", "entropy", "state") if of_heads.empty else of_heads
+
+    return _draw(runs, table, "Attention entropy, in nats", _as_curves)
+
+
+def corpus_loss(runs: Comparison) -> Figure | None:
+    return _draw(runs, lambda member: member.lines.corpus_losses, "Loss by corpus", _as_curves)
+
+
+def probe_loss(runs: Comparison) -> Figure | None:
+    def values(member: Member) -> pd.Series:
+        return member.scalars("probe_loss", "loss", "group").get("model", pd.Series(dtype=float))
+
+    return curves.curve(runs, values, "Loss of the probes")
 
 
 def gradient_flow(
@@ -34,44 +83,90 @@ def saturation(runs: Comparison, step: int | None = None, end: str = "either") -
     _check("end", end, heat_maps.SATURATION_ENDS)
     if runs.only:
         steps = runs.only.run.state_steps
-        chosen = max(steps, default=None) if step is None else step
-        return (
-            heat_maps.saturation(runs.only.run.sentences(chosen), end) if chosen in steps else None
-        )
+        chosen = max(steps, default=0) if step is None else step
+        if chosen not in steps:
+            return None
+        return heat_maps.saturation(runs.only.run.sentences(chosen), end, chosen)
 
     def shares(member: Member) -> pd.Series:
-        low, high = (
-            member.scalars("state", f"saturated_{own}", "state") for own in ("low", "high")
-        )
-        table = low * (end != "open") + high * (end != "shut")
+        shut = member.scalars("state", "saturated_low", "state")
+        opened = member.scalars("state", "saturated_high", "state")
+        table = {"shut": shut, "open": opened, "either": shut + opened}[end]
         return (table.tail(1) if step is None else table[table.index == step]).mean().dropna()
 
-    data: list[Any] = [
-        {"type": "bar", "name": style.literal(label), "x": list(map(style.literal, table.index))}
-        | {"y": style.numbers(table.mean(axis=1))}
-        | {"marker": {"color": style.colour(list(runs.families).index(label))}}
+    bars: list[Any] = [
+        {
+            "type": "bar",
+            "name": style.literal(label),
+            "x": list(map(style.literal, table.index)),
+            "y": style.numbers(table.mean(axis=1)),
+            "marker": {"color": style.colour(list(runs.families).index(label))},
+        }
         for label, table in curves.by_family(runs, shares).items()
     ]
-    yaxis = style.titled("saturated") | {"tickformat": ".0%"}
-    xaxis = {"automargin": True, "categoryorder": "category ascending", "tickangle": -45}
-    return style.figure(data, 400, 600, showlegend=True, xaxis=xaxis, yaxis=yaxis) if data else None
+    if not bars:
+        return None
+    when = "each run's last sample" if step is None else f"step {step:,}"
+    return style.figure(
+        bars,
+        height=400,
+        min_width=600,
+        showlegend=True,
+        xaxis={"automargin": True, "categoryorder": "category ascending", "tickangle": -45},
+        yaxis=style.titled("share of the values") | {"tickformat": ".0%"},
+        **style.heading(f"Gates that are {heat_maps.SATURATION_ENDS[end]}, at {when}"),
+    )
 
 
-BY_NAME: dict[str, Callable[..., Figure | None]] = {
+BY_NAME: Mapping[str, Callable[..., Figure | None]] = {
     "layers": layers,
     "update_ratios": update_ratios,
+    "weights": weights,
+    "distance": distance,
+    "activations": activations,
+    "attention_entropy": attention_entropy,
+    "corpus_loss": corpus_loss,
+    "probe_loss": probe_loss,
     "flow": gradient_flow,
     "saturation": saturation,
 }
 
+_Drawing = Callable[[pd.DataFrame, str], Figure]
 
-def _by_layer(runs: Comparison, kind: str, stat: str, level: str) -> Figure | None:
+
+def _by_layer(
+    runs: Comparison,
+    kind: str,
+    stat: str,
+    level: str,
+    title: str,
+    drawing: _Drawing = heat_maps.over_steps,
+) -> Figure | None:
     _check("level", level, ("layer", "parameter", "group"))
+    return _draw(
+        runs,
+        lambda member: member.with_nonfinite(kind, stat, level),
+        f"{title}, by {level}",
+        drawing,
+    )
+
+
+def _draw(
+    runs: Comparison, table: Callable[[Member], pd.DataFrame], title: str, of_one_run: _Drawing
+) -> Figure | None:
+    """`table` gives a run's values, with steps down and names across."""
     if runs.only:
-        return heat_maps.over_steps(runs.only, kind, stat, level)
-    return curves.small_multiples(runs, kind, stat, level)
+        values = table(runs.only)
+        return None if values.empty else of_one_run(values, title)
+    return curves.small_multiples(runs, {member: table(member) for member in runs.members}, title)
 
 
-def _check(what: str, value: str, choices: tuple[str, ...]) -> None:
-    if value not in choices:
+def _as_curves(table: pd.DataFrame, title: str) -> Figure:
+    if table.shape[1] > _MOST_CURVES and not (table < 0).any(axis=None):
+        return heat_maps.over_steps(table, title)
+    return curves.by_name(table, title)
+
+
+def _check(what: str, value: str, choices: Collection[str]) -> None:
+    if value not in list(choices):
         raise UsageError(f"{what} must be one of {', '.join(choices)}, not {value!r}")

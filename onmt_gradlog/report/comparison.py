@@ -1,6 +1,7 @@
 """One run or several: their names, the options in which they differ, and which are one family."""
 
 import json
+import math
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -10,9 +11,12 @@ from typing import Any
 
 import pandas as pd
 
+from ..datatypes.rows import Finding
 from ..errors import UsageError
 from ..store.reader import Run, Snapshot, open_run
 from ..util.messages import shortened
+from .line_summary import LineSummary, summarize_lines
+from .wording import fitted
 
 # Where a run put its files says nothing of the experiment.
 _PLACES = ("save_model", "model_path", "save_data", "log_file", "tensorboard", "exp")
@@ -38,6 +42,24 @@ class Member:
     def validation(self) -> pd.DataFrame:
         return self.run.validation()
 
+    @cached_property
+    def findings(self) -> list[Finding]:
+        return self.run.findings()
+
+    @cached_property
+    def lines(self) -> LineSummary:
+        return summarize_lines(self.run)
+
+    def step_values(self, column: str) -> pd.Series:
+        """One column of the steps. It is empty for a loop that never tells its loss."""
+        steps = self.steps.drop_duplicates("step").set_index("step")
+        values = pd.to_numeric(steps.reindex(columns=[column])[column], errors="coerce")
+        return values if values.notna().any() or steps["tokens"].any() else values[:0]
+
+    def scores(self, metric: str) -> pd.Series:
+        rows = self.validation[self.validation["metric"] == metric]
+        return rows.drop_duplicates("step", keep="last").set_index("step")["value"]
+
     @property
     def is_trace(self) -> bool:
         return self.info.get("command") == "trace"
@@ -45,9 +67,7 @@ class Member:
     @cached_property
     def settings(self) -> dict[str, str]:
         info = self.info
-        known = (
-            {key: info["options"].get(key) for key in _OURS_THAT_TRAIN} if info["config"] else {}
-        )
+        known = {key: info["options"].get(key) for key in _OURS_THAT_TRAIN if info["config"]}
         known |= {key: value for key, value in info["config"].items() if not _is_place(key)}
         return {"framework": str(info["framework"])} | {key: _text(v) for key, v in known.items()}
 
@@ -58,6 +78,15 @@ class Member:
         long = self._tables[kind, level]
         long = long[long["stat"] == stat].drop_duplicates(["step", "name"], keep="last")
         return long.pivot(index="step", columns="name", values="value")[long["name"].unique()]
+
+    def with_nonfinite(self, kind: str, stat: str, level: str) -> pd.DataFrame:
+        """As `scalars`, but with infinity wherever some of the values were not finite."""
+        values, is_bad = self.scalars(kind, stat, level), self.scalars(kind, "nonfinite", level) > 0
+        if not is_bad.any(axis=None) or (values.empty and stat == "distance"):
+            return values
+        names = list(dict.fromkeys([*is_bad.columns, *values.columns]))
+        shape = {"index": values.index.union(is_bad.index), "columns": names}
+        return values.reindex(**shape).mask(is_bad.reindex(**shape, fill_value=False), math.inf)
 
     @cached_property
     def _tables(self) -> dict[tuple[str, str], pd.DataFrame]:
@@ -75,7 +104,7 @@ class Comparison:
         """From a run, a list of runs, or a dict of label → run or runs. A path is a run too."""
         if isinstance(subject, Mapping):
             families = {str(label): _members(runs) for label, runs in subject.items()}
-            _label([member for own in families.values() for member in own])
+            _label([member for family in families.values() for member in family])
             return cls(families or {"": _members([])})
         members = _members(subject)
         _label(members)
@@ -83,17 +112,19 @@ class Comparison:
 
     @property
     def members(self) -> list[Member]:
-        return [member for own in self.families.values() for member in own]
+        return [member for family in self.families.values() for member in family]
 
     @property
     def only(self) -> Member | None:
         return self.members[0] if len(self.members) == 1 else None
 
     @property
-    def title(self) -> str:
-        if self.only:
-            return os.path.join(*self.only.run.path.resolve().parts[-2:])
-        return shortened(" vs ".join(self.families), 120)
+    def are_traces(self) -> bool:
+        return all(member.is_trace for member in self.members)
+
+    @property
+    def metrics(self) -> list[str]:
+        return list(dict.fromkeys(name for m in self.members for name in m.validation["metric"]))
 
     def differences(self) -> pd.DataFrame:
         """A row for each option that is not the same in all runs."""
@@ -132,15 +163,17 @@ def _by_seed(members: Sequence[Member]) -> list[list[Member]]:
 
 def _named(families: list[list[Member]]) -> dict[str, list[Member]]:
     """By their options, where one or two tell them apart."""
-    options = _differences(dict(enumerate(own[0] for own in families))).drop(
-        "seed", errors="ignore"
-    )
-    names = [", ".join(f"{key}: {value}" for key, value in options[i].items()) for i in options]
-    if not (0 < len(options) <= 2 and len(set(names)) == len(names) and max(map(len, names)) < 60):
-        names = [shortened(", ".join(member.label for member in own), 200) for own in families]
+    options = _differences({place: family[0] for place, family in enumerate(families)})
+    options = options.drop("seed", errors="ignore")
+    names = [
+        ", ".join(f"{key}: {fitted(value, 35)}" for key, value in options[place].items())
+        for place in options
+    ]
+    if not (0 < len(options) <= 2 and len(set(names)) == len(names) and max(map(len, names)) < 70):
+        names = [shortened(", ".join(member.label for member in one), 200) for one in families]
     return {
-        name + f" ({len(own)} seeds)" * (len(own) > 1): own
-        for name, own in zip(names, families, strict=True)
+        f"{name} ({len(family)} seeds)" if len(family) > 1 else name: family
+        for name, family in zip(names, families, strict=True)
     }
 
 
@@ -159,4 +192,9 @@ def _is_place(key: str) -> bool:
 
 
 def _text(value: Any) -> str:
+    """Equal values give equal text, such as 0 and 0.0."""
+    if isinstance(value, list):
+        return f"[{', '.join(map(_text, value))}]"
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
+        return str(int(value))
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,4 +1,4 @@
-"""Curves over steps, thinned so that their size is bounded and spikes survive."""
+"""Curves over steps. They are thinned, so that their size is bounded and spikes survive."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -10,142 +10,103 @@ import pandas as pd
 from . import style
 from .comparison import Comparison, Member
 from .style import Figure
+from .wording import PLOTLY_NUMBER
 
 BUCKETS = 1000
 TITLES = {
-    "loss": "Loss",
+    "loss": "Training loss",
     "grad_norm": "Gradient norm",
     "clip_factor": "Clip factor",
     "learning_rate": "Learning rate",
     "loss_scale": "Loss scale",
 }
+# In a comparison, a curve is cut off at this many times the highest value of the lowest curve.
+_CEILING_FACTOR = 1000
+
+Trace = dict[str, Any]
+# For each curve's label: steps down, and a column for each of the runs that it is the mean of.
+Curves = Mapping[str, pd.DataFrame]
 
 
 def step_curve(runs: Comparison, column: str, marks: Sequence[int] = ()) -> Figure | None:
     """`marks` are the steps of findings."""
-
-    def values(member: Member) -> pd.Series:
-        steps = member.steps.drop_duplicates("step").set_index("step")
-        own = (
-            pd.to_numeric(steps[column], errors="coerce")
-            if column in steps
-            else pd.Series(dtype=float)
-        )
-        # A loop that never tells its loss has NaN there too.
-        return own if own.notna().any() or steps["tokens"].any() else own[:0]
-
-    return curve(runs, values, TITLES.get(column, column), marks)
+    title = "Loss" if column == "loss" and runs.are_traces else TITLES.get(column, column)
+    return curve(runs, lambda member: member.step_values(column), title, marks)
 
 
 def validation_curve(runs: Comparison, metric: str) -> Figure | None:
-    def values(member: Member) -> pd.Series:
-        rows = member.validation[member.validation["metric"] == metric]
-        return rows.drop_duplicates("step", keep="last").set_index("step")["value"]
-
-    return curve(runs, values, f"Validation {metric}")
+    return curve(runs, lambda member: member.scores(metric), f"Validation {metric}")
 
 
 def curve(
     runs: Comparison, values: Callable[[Member], pd.Series], title: str, marks: Sequence[int] = ()
 ) -> Figure | None:
-    tables = by_family(runs, values)
-    if not tables:
+    """One curve for each family of runs."""
+    curves = by_family(runs, values)
+    if not curves:
         return None
-    data = [trace for own in tables.items() for trace in family_traces(runs, *own, BUCKETS)]
-    everything = np.concatenate([table.to_numpy(float).ravel() for table in tables.values()])
-    yaxis = style.value_axis(everything)
-    for kind, steps in _off_the_scale(runs, values, is_log="type" in yaxis).items():
-        data.append(style.special_marks(kind, steps))
-    has_legend = not runs.only or any(trace.get("meta") == "mark" for trace in data)
+    traces, axes = _panel(curves, list(runs.families), BUCKETS, may_cut_off=True)
+    if runs.only:
+        traces[0]["showlegend"] = False
     line = {"color": style.FINDING, "width": 1, "dash": "dot"}
-    return style.figure(
-        data,
-        height=260 + 22 * (len(tables) if has_legend else 0),
-        **style.heading(title),
-        xaxis=style.whole_axis("step", np.concatenate([table.index for table in tables.values()])),
-        yaxis=yaxis,
-        **style.MARK_AXIS,
-        showlegend=has_legend,
-        shapes=[
-            {"type": "line", "x0": x, "x1": x, "y0": 0, "y1": 1, "yref": "paper", "line": line}
-            for x in marks
-        ],
-    )
+    shapes = [
+        {"type": "line", "x0": step, "x1": step, "y0": 0, "y1": 1, "yref": "paper", "line": line}
+        for step in marks
+    ]
+    return _figure(traces, title, **axes, shapes=shapes)
 
 
-def small_multiples(runs: Comparison, kind: str, stat: str, level: str) -> Figure | None:
+def by_name(table: pd.DataFrame, title: str) -> Figure:
+    """One run, with a curve for each column of the table."""
+    curves = {name: table[[name]].dropna() for name in table}
+    traces, axes = _panel(curves, list(curves), BUCKETS // 4, may_cut_off=False)
+    return _figure(traces, title, **axes)
+
+
+def small_multiples(
+    runs: Comparison, tables: Mapping[Member, pd.DataFrame], title: str
+) -> Figure | None:
     """A panel for each layer or parameter, in which the families can be told apart."""
-    tables = {member: member.scalars(kind, stat, level) for member in runs.members}
-    names = list({name: None for table in tables.values() for name in table})
+    names = list(dict.fromkeys(name for table in tables.values() for name in table))
     if not names:
         return None
     columns = min(3, len(names))
-    rows, layout, titles = math.ceil(len(names) / columns), {}, []
-    data: list[Any] = []
-    for number, name in enumerate(names, 1):
-        suffix = str(number) if number > 1 else ""
-        families = by_family(runs, lambda m, name=name: tables[m].get(name, pd.Series(dtype=float)))  # type: ignore[misc]
-        for label, table in families.items():
-            is_first = not any(trace.get("legendgroup") == label for trace in data)
-            for trace in family_traces(runs, label, table, buckets=150):
-                trace["showlegend"] &= is_first
-                data.append(trace | {"xaxis": f"x{suffix}", "yaxis": f"y{suffix}", "meta": name})
-        steps = np.concatenate([table.index for table in families.values()])
-        values = np.concatenate([table.to_numpy(float).ravel() for table in families.values()])
-        layout[f"xaxis{suffix}"] = style.whole_axis("step" * (number > len(names) - columns), steps)
-        layout[f"yaxis{suffix}"] = style.value_axis(values)
-        place = {"xref": f"x{suffix} domain", "yref": f"y{suffix} domain", "x": 0, "y": 1}
-        titles.append(
-            {"text": style.literal(name), "showarrow": False, "yanchor": "bottom", **place}
-        )
-    grid = {"rows": rows, "columns": columns, "pattern": "independent", "xgap": 0.2, "ygap": 0.35}
+    rows = math.ceil(len(names) / columns)
+    data: list[Trace] = []
+    layout, titles, in_legend = {}, [], set()
+    for panel, name in enumerate(names, 1):
+        values = {member: table[name].dropna() for member, table in tables.items() if name in table}
+        curves = by_family(runs, values.get)
+        traces, axes = _panel(curves, list(runs.families), 150, may_cut_off=True, panel=panel)
+        for trace in traces:
+            trace["showlegend"] &= trace["name"] not in in_legend
+            trace.setdefault("meta", name)
+            in_legend.add(trace["name"])
+        if panel <= len(names) - columns:  # Only the lowest row says "step".
+            del axes[style.axis_name("xaxis", panel)]["title"]
+        data += traces
+        layout |= axes
+        place = {f"{axis}ref": f"{style.axis_name(axis, panel)} domain" for axis in "xy"}
+        place |= {"xanchor": "left", "yanchor": "bottom"}
+        titles.append({"text": style.literal(name), "showarrow": False, "x": 0, "y": 1, **place})
+    grid = {"rows": rows, "columns": columns, "pattern": "independent", "xgap": 0.3, "ygap": 0.35}
+    layout |= {"grid": grid, "annotations": titles, "margin": {"l": 55, "r": 15, "t": 60, "b": 45}}
+    height = 120 + 190 * rows
     return style.figure(
-        data,
-        90 + 190 * rows,
-        270 * columns,
-        grid=grid,
-        annotations=titles,
-        showlegend=True,
-        **layout,
+        data, height, 290 * columns, showlegend=True, **style.heading(title), **layout
     )
 
 
-def by_family(runs: Comparison, values: Callable[[Member], pd.Series]) -> dict[str, pd.DataFrame]:
-    """For each family that has values, a column for each of its runs."""
-    tables = {}
+def by_family(runs: Comparison, values: Callable[[Member], pd.Series | None]) -> Curves:
+    """Only the families that have values."""
+    curves = {}
     for label, members in runs.families.items():
-        if own := [series.astype(float) for series in map(values, members) if len(series)]:
-            tables[label] = pd.concat(own, axis=1).sort_index()
-    return tables
-
-
-def family_traces(
-    runs: Comparison, label: str, table: pd.DataFrame, buckets: int
-) -> list[dict[str, Any]]:
-    """Its mean, and its range if it has several runs."""
-    mean = table.mean(axis=1).to_numpy()
-    kept = extremes(mean, buckets)
-    colour, x = style.colour(list(runs.families).index(label)), table.index[kept].tolist()
-    shared = {"type": "scatter", "legendgroup": label, "x": x}
-    is_sparse = np.isfinite(mean).sum() <= 40  # A lone point makes no line.
-    traces = [
-        shared
-        | {
-            "name": style.literal(label),
-            "y": style.numbers(mean[kept]),
-            "showlegend": not runs.only,
-        }
-        | {"mode": "lines+markers" if is_sparse else "lines", "marker": {"size": 5}}
-        | {"line": {"color": colour, "width": 1.3}, "opacity": 1 if runs.only or is_sparse else 0.8}
-    ]
-    if table.shape[1] > 1:
-        band = {"mode": "lines", "line": {"width": 0}, "showlegend": False, "hoverinfo": "skip"}
-        for end, values in (("lowest", table.min(axis=1)), ("highest", table.max(axis=1))):
-            name, y = style.literal(f"{label}, {end}"), style.numbers(values.iloc[kept])
-            traces.append(shared | band | {"name": name, "y": y})
-        red, green, blue = bytes.fromhex(colour[1:])
-        traces[-1] |= {"fill": "tonexty", "fillcolor": f"rgba({red},{green},{blue},0.2)"}
-    return traces
+        found = [series for series in map(values, members) if series is not None and len(series)]
+        if found:
+            # Infinity stands for any value that is not finite. NaN is then a step that a run lacks.
+            columns = [series.astype(float).fillna(math.inf) for series in found]
+            curves[label] = pd.concat(columns, axis=1).sort_index()
+    return curves
 
 
 def extremes(values: np.ndarray, buckets: int) -> np.ndarray:
@@ -162,10 +123,85 @@ def extremes(values: np.ndarray, buckets: int) -> np.ndarray:
     return np.array(sorted(kept))
 
 
-def _off_the_scale(
-    runs: Comparison, values: Callable[[Member], pd.Series], is_log: bool
-) -> Mapping[str, list[int]]:
-    every = pd.concat([series.astype(float) for series in map(values, runs.members) if len(series)])
-    found = {style.NOT_FINITE: ~np.isfinite(every), style.ZERO: (every == 0) & is_log}
-    steps = {kind: sorted(set(every.index[mask].tolist())) for kind, mask in found.items()}
-    return {kind: style.spread(own, BUCKETS) for kind, own in steps.items() if own}
+def _figure(traces: list[Trace], title: str, **layout: Any) -> Figure:
+    in_legend = [trace["name"] for trace in traces if trace["showlegend"]]
+    legend_rows = math.ceil(sum(len(name) + 8 for name in in_legend) / 55)
+    height = 240 + 22 * legend_rows
+    return style.figure(
+        traces, height, **style.heading(title), showlegend=bool(in_legend), **layout
+    )
+
+
+def _panel(
+    curves: Curves, labels: Sequence[str], buckets: int, may_cut_off: bool, panel: int = 1
+) -> tuple[list[Trace], dict[str, Any]]:
+    """The traces and the axes of one panel. A curve's place in `labels` gives its colour."""
+    ceiling = _ceiling(curves) if may_cut_off else math.inf
+    on_axes = {"xaxis": style.axis_name("x", panel), "yaxis": style.axis_name("y", panel)}
+    traces = [
+        trace | on_axes
+        for label, table in curves.items()
+        for trace in _traces(label, table, labels.index(label), buckets, ceiling)
+    ]
+    values = pd.concat(
+        [column for table in curves.values() for _, column in table.items()]
+    ).dropna()
+    special = {style.NOT_FINITE: np.isinf(values), style.ZERO: (values == 0) & (values.min() >= 0)}
+    for kind, is_special in special.items():
+        if steps := sorted(set(values.index[is_special].tolist())):
+            traces.append(style.special_marks(kind, style.spread(steps, buckets), panel))
+    axes = {
+        style.axis_name("xaxis", panel): style.whole_axis("step", values.index),
+        style.axis_name("yaxis", panel): style.value_axis(_cut_off(values.to_numpy(), ceiling)),
+    }
+    return traces, axes | style.mark_axis(panel)
+
+
+def _ceiling(curves: Curves) -> float:
+    """Without it, one run that diverged would flatten all the others."""
+    peaks = [table.replace(math.inf, math.nan).max().min() for table in curves.values()]
+    if sum(table.shape[1] for table in curves.values()) == 1:
+        return math.inf
+    return _CEILING_FACTOR * min((peak for peak in peaks if peak > 0), default=math.inf)
+
+
+def _cut_off(values: np.ndarray, ceiling: float) -> np.ndarray:
+    return np.where(np.isfinite(values), np.minimum(values, ceiling), values)
+
+
+def _traces(
+    label: str, table: pd.DataFrame, index: int, buckets: int, ceiling: float
+) -> list[Trace]:
+    """The mean of the table's columns, and their range if there are several."""
+    table = table.iloc[extremes(table.mean(axis=1).to_numpy(), buckets)]
+    mean, steps = table.mean(axis=1).to_numpy(), table.index.tolist()
+    shared = {"type": "scatter", "legendgroup": label, "x": steps}
+    is_sparse = np.isfinite(mean).sum() <= 40  # A lone point makes no line.
+    of_mean = shared | {
+        "name": style.literal(label),
+        "y": style.numbers(_cut_off(mean, ceiling)),
+        "showlegend": True,
+        "mode": "lines+markers" if is_sparse else "lines",
+        "marker": {"size": 5},
+        "line": style.line(index),
+    }
+    traces = [of_mean]
+    if table.shape[1] > 1:
+        band = {"mode": "lines", "line": {"width": 0}, "showlegend": False, "hoverinfo": "skip"}
+        for end, values in (("lowest", table.min(axis=1)), ("highest", table.max(axis=1))):
+            y = style.numbers(_cut_off(values.to_numpy(), ceiling))
+            drawn = {"name": style.literal(f"{label}, {end}"), "y": y}
+            traces.append(shared | band | drawn | {"customdata": style.numbers(values)})
+        red, green, blue = bytes.fromhex(style.colour(index)[1:])
+        traces[-1] |= {"fill": "tonexty", "fillcolor": f"rgba({red},{green},{blue},0.2)"}
+    if len(above := table.index[np.isfinite(mean) & (mean > ceiling)]):
+        of_mean["customdata"] = style.numbers(mean)
+        of_mean["hovertemplate"] = f"%{{x}}: %{{customdata:{PLOTLY_NUMBER}}}"
+        marks = style.spread(above.tolist(), 20)
+        traces.append(
+            shared
+            | {"x": marks, "y": [ceiling for _ in marks], "mode": "markers", "meta": "mark"}
+            | {"name": "above the scale", "showlegend": True, "hoverinfo": "skip"}
+            | {"marker": {"symbol": "triangle-up", "size": 9, "color": style.colour(index)}}
+        )
+    return traces

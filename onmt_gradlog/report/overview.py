@@ -1,56 +1,137 @@
-"""The facts and tables that head both the terminal summary and the page."""
+"""The title, the facts and the tables that both `show` and the page give of a run."""
 
 import math
+import os
 
 import numpy as np
 import pandas as pd
 
 from ..datatypes.metrics import lower_is_better
+from ..datatypes.trainers import corpus_files
+from ..util.messages import counted, in_words, listed
 from .comparison import Comparison, Member
+from .wording import number
 
 _COLUMNS = {
     "grad norm": ("grad", "norm"),
     "weight norm": ("weight", "norm"),
     "update ratio": ("update", "ratio"),
 }
+_DECODERS = {"transformer": "Transformer", "transformer_lm": "Language model", "cnn": "CNN"}
+
+
+def title(runs: Comparison) -> str:
+    """Such as "LSTM on train.en and train.de, 2026-03-01"."""
+    models, data, dates = (
+        list(dict.fromkeys(filter(None, map(describe, runs.members))))
+        for describe in (_model, _data, _date)
+    )
+    text = in_words(models) or "A model"
+    if data:
+        text += f" on {listed(data, 2)}"
+    if dates:
+        text += f", {max(dates)}"
+    if not runs.only:
+        return f"{len(runs.members)} {'traces' if runs.are_traces else 'runs'}: {text}"
+    return f"Trace: {text}" if runs.are_traces else text
+
+
+def _model(member: Member) -> str:
+    # An option goes by the last part of its name, so that Eole's nested ones count too.
+    config = {key.rpartition(".")[2]: value for key, value in member.info["config"].items()}
+    decoder = str(config.get("decoder_type") or "")
+    if decoder == "rnn":
+        return str(config.get("rnn_type") or "RNN")
+    return _DECODERS.get(decoder, decoder) or str(config.get("model") or "")
+
+
+def _data(member: Member) -> str:
+    corpora = corpus_files(member.info["config"])
+    if member.is_trace:
+        paths = member.info.get("text", [])
+    elif len(corpora) > 1:
+        return listed(corpora, 3)
+    else:  # OpenNMT-py 1.x has only the prefix of its shards.
+        paths = next(iter(corpora.values()), [member.info["config"].get("data")])
+    return in_words([os.path.basename(str(path)) for path in paths if path])
+
+
+def _date(member: Member) -> str:
+    return str(member.info.get("started", ""))[:10]
+
+
+def stop(member: Member) -> str:
+    """A sentence that says that training was stopped and when, or nothing."""
+    if member.is_trace or member.steps.empty or not member.steps["skipped"].iloc[-1]:
+        return ""
+    last = member.steps["step"].iloc[-1]
+    if any(f.step == last and "training stops" in f.message.lower() for f in member.findings):
+        return f"Training stopped at step {last:,}, because its gradients were not finite."
+    return ""
 
 
 def facts(member: Member) -> dict[str, str]:
-    info, steps = member.info, member.steps
-    found = {"Steps": "none finished yet"}
-    if len(steps) and member.is_trace:
-        row, others = steps.iloc[-1], f", the last of {len(steps)}" * (len(steps) > 1)
-        found = {"Checkpoint": f"{info.get('checkpoint')}, step {row['step']:,}{others}"}
-        if row["tokens"]:
-            found["Loss"] = f"{_number(row['loss'], 4)} per token, over {row['tokens']:,} tokens"
-            found["Gradient norm"] = _number(row["grad_norm"], 4)
-    elif len(steps):
-        found["Steps"] = (
-            f"{steps['step'].iloc[0]:,} to {steps['step'].iloc[-1]:,}; "
-            f"{(steps['clip_factor'] < 1).sum():,} clipped, {steps['skipped'].sum():,} skipped"
-        )
-        for label, column in (("Loss", "loss"), ("Gradient norm", "grad_norm")):
-            values = steps[column][np.isfinite(steps[column])]
-            if len(values):
-                found[label] = (
-                    f"{values.iloc[0]:.4g} at first, {values.iloc[-1]:.4g} at last, "
-                    f"{values.max():.4g} at most (step {steps['step'][values.idxmax()]:,})"
-                ) + f"; not finite in {len(steps) - len(values):,} steps" * (
-                    len(values) < len(steps)
-                )
+    info, found = member.info, {"Steps": "none finished yet"}
+    if len(member.steps):
+        found = _of_checkpoint(member) if member.is_trace else _of_steps(member)
     if parameters := info.get("parameters"):
-        sizes = {
-            state: [math.prod(p["shape"]) for p in parameters if p["trainable"] == trainable]
-            for state, trainable in (("trainable", True), ("frozen", False))
-        }
-        found["Parameters"] = ", ".join(
-            f"{sum(own):,} {state} in {len(own)} tensors" for state, own in sizes.items()
-        )
+        parts = []
+        for state, is_trainable in (("trainable", True), ("frozen", False)):
+            sizes = [math.prod(p["shape"]) for p in parameters if p["trainable"] == is_trainable]
+            if sizes:
+                parts.append(f"{sum(sizes):,} {state} in {counted(len(sizes), 'tensor')}")
+        found["Parameters"] = ", ".join(parts)
     if version := info["versions"].get(str(info["framework"])):
         found["Framework"] = f"{info['framework']} {version}"
     if isinstance(edits := info["options"].get("gradlog_edits"), list) and edits:
         found["Edits"] = ", ".join(str(e.get("use")) for e in edits if isinstance(e, dict))
     return found
+
+
+def _of_checkpoint(member: Member) -> dict[str, str]:
+    row, count = member.steps.iloc[-1], len(member.steps)
+    found = {"Checkpoint": f"{member.info.get('checkpoint')}, step {row['step']:,}"}
+    if count > 1:
+        found["Checkpoint"] += f", the last of {count}"
+    if row["tokens"]:
+        found["Loss"] = f"{number(row['loss'])} per token, over {counted(row['tokens'], 'token')}"
+        found["Gradient norm"] = number(row["grad_norm"])
+    return found
+
+
+def _of_steps(member: Member) -> dict[str, str]:
+    steps = member.steps
+    first, last = steps["step"].iloc[[0, -1]]
+    span = f"{first:,} to {last:,}" if last > first else f"only step {first:,}"
+    counts = {"clipped": (steps["clip_factor"] < 1).sum(), "skipped": steps["skipped"].sum()}
+    details = [f"{count:,} {what}" for what, count in counts.items() if count]
+    found = {"Steps": ", ".join([span, *details])}
+    for label, column in (("Loss", "loss"), ("Gradient norm", "grad_norm")):
+        if len(values := member.step_values(column)):
+            found[label] = _course(values)
+    return found
+
+
+def _course(values: pd.Series) -> str:
+    if len(values) == 1:
+        return number(values.iloc[0])
+    finite = values[np.isfinite(values)]
+    text = f"{number(values.iloc[0])} at first, {number(values.iloc[-1])} at last"
+    if len(finite):
+        text += f", {number(finite.max())} at most (step {finite.idxmax():,})"
+    if len(finite) < len(values):
+        text += f"; not finite in {counted(len(values) - len(finite), 'step')}"
+    return text
+
+
+def checkpoints(member: Member) -> pd.DataFrame:
+    """For a trace of several checkpoints, a row for each."""
+    if not member.is_trace or len(member.steps) < 2:
+        return pd.DataFrame()
+    columns = {"loss": member.step_values("loss")}
+    columns["distance from the first"] = member.scalars("weight", "distance", "group").get("model")
+    known = {name: values for name, values in columns.items() if values is not None and len(values)}
+    return _as_text(pd.DataFrame(known)).rename_axis(columns="step")
 
 
 def validation(member: Member) -> pd.DataFrame:
@@ -68,60 +149,31 @@ def validation(member: Member) -> pd.DataFrame:
         else:
             shown["best"] = lowest if counts_down else highest
         rows[metric] = {
-            label: f"{_number(row['value'], 5)} (step {row['step']:,})"
-            for label, row in shown.items()
+            label: f"{number(row['value'])} (step {row['step']:,})" for label, row in shown.items()
         }
     return pd.DataFrame(rows).T.fillna("-")
 
 
 def last_sample(member: Member, level: str) -> tuple[int, pd.DataFrame]:
     """The last sampled step, and its table, with the largest gradient first."""
-    tables = {label: member.scalars(*source, level) for label, source in _COLUMNS.items()}
-    counts = {
-        label: member.scalars(kind, "nonfinite", level) for label, (kind, _) in _COLUMNS.items()
+    tables = {label: member.with_nonfinite(*source, level) for label, source in _COLUMNS.items()}
+    step = max((table.index[-1] for table in tables.values() if len(table)), default=0)
+    columns = {
+        label: table.loc[step].dropna() for label, table in tables.items() if step in table.index
     }
-    step = max((t.index[-1] for t in (*tables.values(), *counts.values()) if len(t)), default=0)
-    columns = {}
-    for label, table in tables.items():
-        values, bad = (own.reindex([step]).iloc[0].dropna() for own in (table, counts[label]))
-        if len(column := pd.Series(math.inf, bad.index[bad > 0]).combine_first(values)):
-            columns[label] = column
     table = pd.DataFrame(columns)
     return step, _as_text(table.sort_values(list(columns), ascending=False) if columns else table)
 
 
 def last_states(member: Member) -> tuple[int, pd.DataFrame]:
     """Without gates and heads, which are many."""
-    tables = {
-        stat: member.scalars("state", stat, "state") for stat in ("rms", "min", "max", "nonfinite")
-    }
-    if tables["nonfinite"].empty:
+    tables = {stat: member.with_nonfinite("state", stat, "state") for stat in ("rms", "min", "max")}
+    if tables["rms"].empty:
         return 0, pd.DataFrame()
-    step = tables["nonfinite"].index[-1]
-    table = pd.DataFrame({stat: own.reindex([step]).iloc[0] for stat, own in tables.items()})
-    table = table.reindex(tables["nonfinite"].columns).dropna(how="all")
-    table.loc[table.pop("nonfinite") > 0] = math.inf
+    step = tables["rms"].index[-1]
+    table = pd.DataFrame({stat: values.loc[step] for stat, values in tables.items()})
+    table = table.dropna(how="all")
     return step, _as_text(table[~table.index.str.contains(r"\.(?:gate_\w|head\d+)$")])
-
-
-def results(runs: Comparison) -> pd.DataFrame:
-    """A column for each run: how far it got, and how well."""
-    columns = {}
-    for member in runs.members:
-        steps, scores = (
-            member.steps,
-            member.validation.groupby("metric", sort=False)["value"].last(),
-        )
-        column = {"steps": f"{steps['step'].iloc[-1]:,}" if len(steps) else "0"}
-        column |= {f"last {metric}": _number(value, 5) for metric, value in scores.items()}
-        recent = steps.tail(max(1, len(steps) // 10))
-        for label, name in (("loss", "loss"), ("gradient norm", "grad_norm")):
-            if steps[name].notna().any():
-                column[f"median {label}, last tenth"] = _number(recent[name].median(), 4)
-        column["steps clipped"] = f"{(steps['clip_factor'] < 1).sum():,}"
-        column["findings"] = f"{len(member.run.findings()):,}"
-        columns[member.label] = column
-    return pd.DataFrame(columns).fillna("-")
 
 
 def side_by_side(runs: Comparison, level: str, column: str) -> pd.DataFrame:
@@ -131,12 +183,6 @@ def side_by_side(runs: Comparison, level: str, column: str) -> pd.DataFrame:
     return pd.concat(having, axis=1, sort=False).fillna("-") if having else pd.DataFrame()
 
 
-def _number(value: float, digits: int) -> str:
-    return f"{value:.{digits}g}" if math.isfinite(value) else "not finite"
-
-
 def _as_text(table: pd.DataFrame) -> pd.DataFrame:
-    cells = [
-        ["-" if math.isnan(v) else _number(v, 3) for v in row] for row in table.to_numpy(float)
-    ]
+    cells = [["-" if math.isnan(v) else number(v) for v in row] for row in table.to_numpy(float)]
     return pd.DataFrame(cells, table.index, table.columns).rename_axis(None)

@@ -2,25 +2,30 @@
 
 import json
 from collections.abc import Sequence
-from html import escape
 from importlib.resources import files
 from string import Template
-from typing import Any
+from typing import Any, NamedTuple
 
 from plotly.offline import get_plotlyjs
 
-from ..datatypes.rows import Finding
+from ..diagnose.verdict import problems
 from ..errors import UsageError
-from ..util.messages import printable
-from . import overview, sections
-from .comparison import Comparison
-from .sections import Chart, Section
+from . import markup, missing, overview, ranking, sections, style, worst
+from .comparison import Comparison, Member
+from .sections import Section
 from .viewer import Viewer
 
-MAX_FINDINGS = 200
-_VIEWER = Section(
-    "viewer", "Sentences", "", needs=("set log_hidden_states", "a line that is not empty")
-)
+MAX_PROBLEMS = 50
+MAX_MARKS = 200
+_SCRIPTS = ("elements.js", "values.js", "charts.js", "worst.js", "viewer.js")
+
+
+class Part(NamedTuple):
+    """A finished section, with what the list of contents needs."""
+
+    id: str
+    title: str
+    html: str
 
 
 def render(
@@ -31,99 +36,127 @@ def render(
     if not runs.only and (steps or lines):
         raise UsageError("-steps and -lines choose the sentences of one run; a comparison has none")
     viewer = Viewer(runs.only, steps, lines).data() if runs.only else None
-    findings = [(member.label, own) for member in runs.members for own in member.run.findings()]
-    marks = sorted({finding.step for _, finding in findings[:MAX_FINDINGS]}) if runs.only else []
-    leading, main = sections.leading(runs), sections.main(runs, marks)
-    is_trace = all(member.is_trace for member in runs.members)
+    marks = sorted({finding.step for finding in runs.only.findings}) if runs.only else []
+    marks = style.spread(marks, MAX_MARKS)
+    learning, details = sections.learning(runs, marks), sections.details(runs, marks)
+    sentences = [Part("viewer", "Sentences", _asset("viewer.html"))] if viewer else []
 
-    body = [_facts(runs), *map(_section, leading), _findings(runs, findings, is_trace)]
-    main += [_VIEWER] * bool(runs.only and not viewer)
-    missing = {s.id: s.needs[is_trace] for s in main if s.is_empty and s.needs[is_trace]}
-    for section in main:
-        if not section.is_empty:
-            body.append(_section(section))
-        elif section.id in missing and not is_trace:
-            body.append(_frame(section, f"<p>Not recorded: {missing[section.id]}.</p>"))
-    body += [_asset("viewer.html")] * bool(viewer)
-    if is_trace and missing:
-        wants = (f"{s.title.lower()} ({missing[s.id]})" for s in main if s.id in missing)
-        body.append(f'<p id="missing">Not traced: {"; ".join(wants)}.</p>')
+    beside, curves = _findings(runs) + _facts(runs), _parts([learning])
+    if not runs.only:
+        parts = _parts(sections.of_comparison(runs)) + curves + beside + _worst(runs)
+        parts += _parts(details)
+    elif runs.are_traces:
+        parts = _findings(runs) + sentences + _facts(runs) + curves + _parts(details)
+    else:
+        parts = beside + curves + _worst(runs) + _parts(details) + sentences
+    body = [part.html for part in parts]
+    if runs.only and not runs.are_traces:  # Two columns bring the curves onto the first screen.
+        left, right = (_joined(column) for column in (beside, curves))
+        body[: len(beside + curves)] = [f'<div class="columns">{left}{right}</div>']
+    body.append(markup.paragraph(missing.sentence(runs, [part.id for part in parts]), "missing"))
 
-    data = {"charts": [vars(chart) for s in main for chart in s.charts], "viewer": viewer}
-    folder = runs.members[0].run.path.resolve().parent.parent
+    charts = [chart for section in (learning, *details) for chart in section.charts]
+    data = {
+        "charts": {chart.id: chart.figures for chart in charts},
+        "stepLines": _step_lines(runs, learning, marks),
+        "viewer": viewer,
+    }
+    paths = [str(member.run.path.resolve()) for member in runs.members]
     return Template(_asset("page.html")).substitute(
-        heading=_text(runs.title),
-        title=_text(f"{runs.title} · {folder}"),
+        heading=markup.text(overview.title(runs)),
+        paths=markup.text(", ".join(paths)),
+        verdict=_verdict(runs),
+        contents=" ".join(f'<a href="#{part.id}">{markup.text(part.title)}</a>' for part in parts),
         style=_asset("page.css"),
         body="\n".join(body),
         # With no "<" left in the data, no token can close its script element.
         data=json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
         plotly=get_plotlyjs(),
-        script=_asset("charts.js") + _asset("viewer.js"),
+        script="\n".join(map(_asset, _SCRIPTS)),
     )
 
 
-def _facts(runs: Comparison) -> str:
-    facts = overview.facts(runs.only) if runs.only else {}
-    rows = (f"<dt>{label}</dt><dd>{_text(text)}</dd>" for label, text in facts.items())
-    return f'<dl id="overview">{"".join(rows)}</dl>'
+def _verdict(runs: Comparison) -> str:
+    if member := runs.only:
+        sentences, is_trouble = [member.run.verdict(), overview.stop(member)], bool(member.findings)
+    else:
+        warning = ranking.different_data(runs)
+        sentences, is_trouble = [ranking.verdict(runs), warning], bool(warning)
+    text = markup.text(" ".join(filter(None, sentences)))
+    return f'<p id="verdict" class="{"trouble" if is_trouble else "calm"}">{text}</p>'
 
 
-def _findings(runs: Comparison, findings: Sequence[tuple[str, Finding]], is_trace: bool) -> str:
-    cards = [
-        f"<article><strong>{_text('' if runs.only else f'{label}: ')}"
-        f"{_text(f'{own.rule} at step {own.step}: {own.name}')}</strong>"
-        f'<div tabindex="0">{_text(own.message)}</div></article>'
-        for label, own in findings[:MAX_FINDINGS]
+def _findings(runs: Comparison) -> list[Part]:
+    content = ""
+    for member in runs.members:
+        found = problems(member.findings)
+        if found and not runs.only:
+            verdict = f"{member.label}: {member.run.verdict()} {overview.stop(member)}"
+            content += markup.paragraph(verdict)
+        content += "".join(map(markup.problem, found[:MAX_PROBLEMS]))
+        if len(found) > MAX_PROBLEMS:
+            more = len(found) - MAX_PROBLEMS
+            content += markup.paragraph(f"onmt-gradlog show lists the other {more:,}.")
+    return [_part("findings", "Findings", content)] if content else []
+
+
+def _facts(runs: Comparison) -> list[Part]:
+    if not runs.only:
+        return []
+    content = markup.facts(overview.facts(runs.only))
+    if len(scores := overview.validation(runs.only)):
+        content += markup.table(scores.rename_axis("validation"))
+    return [_part("overview", "Overview", content)]
+
+
+def _worst(runs: Comparison) -> list[Part]:
+    trained = [member for member in runs.members if not member.is_trace and len(member.steps)]
+    if not trained:
+        return []
+    if runs.only:
+        content = _worst_of(runs.only)
+        if not runs.only.lines.worst.empty:
+            noun = markup.text(worst.noun(runs.only))
+            content += Template(_asset("worst.html")).substitute(noun=noun)
+    else:
+        content = "".join(markup.folded(member.label, _worst_of(member)) for member in trained)
+    return [_part("worst", f"Worst steps and {worst.noun(trained[0])}s", content)]
+
+
+def _worst_of(member: Member) -> str:
+    reading = "The steps whose loss or gradient norm rose most. A healthy run has some too."
+    of_steps = markup.paragraph(reading) + markup.table(worst.steps(member))
+    if member.lines.worst.empty:
+        of_lines = markup.paragraph(worst.why_no_lines(member))
+    else:
+        reading = f"The {worst.noun(member)}s that added most to the loss of their step."
+        of_lines = markup.paragraph(reading) + markup.table(worst.lines(member), ends_in_text=True)
+    return f'<div class="columns"><div>{of_steps}</div><div>{of_lines}</div></div>'
+
+
+def _step_lines(runs: Comparison, learning: Section, marks: Sequence[int]) -> Any:
+    """The worst lines of every step that the reader can click."""
+    if not runs.only or runs.are_traces:
+        return None
+    steps = {*marks, *worst.steps(runs.only).index, *worst.lines(runs.only).index}
+    for chart in learning.charts:
+        for trace in chart.figures[""]["data"]:
+            steps.update(trace["x"])
+    return worst.lines_of_steps(runs.only, steps)
+
+
+def _parts(all_sections: Sequence[Section]) -> list[Part]:
+    return [
+        Part(one.id, one.title, markup.section(one)) for one in all_sections if not one.is_empty
     ]
-    if more := len(findings) - len(cards):
-        cards.append(f"<p>And {more:,} more, which onmt-gradlog show lists.</p>")
-    none = "None: no rule fired on what was recorded."
-    if is_trace:
-        was_judged = all(member.info["config"] for member in runs.members)
-        none = (
-            "None, from the rules that need no history."
-            if was_judged
-            else "No rule ran on this trace."
-        )
-    return _frame(Section("findings", "Findings", ""), "".join(cards) or f"<p>{none}</p>")
 
 
-def _section(section: Section) -> str:
-    parts = [f"<p>{section.reading}</p>"]
-    if section.charts:
-        parts.append(
-            f'<div class="row">{"".join(_chart(section, c) for c in section.charts)}</div>'
-        )
-    for caption, table in section.tables.items():
-        cells = table.rename(index=printable, columns=printable).apply(lambda c: c.map(printable))
-        html = f'<div class="scroll" tabindex="0">{cells.to_html(border=0)}</div>'
-        if len(table):
-            parts.append(
-                f"<details><summary>{caption}</summary>{html}</details>" if caption else html
-            )
-    if section.is_empty:
-        parts.append("<p>None.</p>")
-    return _frame(section, "".join(parts))
+def _part(element_id: str, title: str, content: str) -> Part:
+    return Part(element_id, title, markup.titled(element_id, title, content))
 
 
-def _frame(section: Section, content: str) -> str:
-    return f'<section id="{section.id}"><h2>{section.title}</h2>{content}</section>'
-
-
-def _chart(section: Section, chart: Chart) -> str:
-    menus = "".join(
-        f"<label{' hidden' * (len(values) < 2)}>{name.capitalize()} "
-        f'<select id="{section.id}-{name}">'
-        + "".join(f'<option value="{value}">{value}</option>' for value in values)
-        + "</select></label>"
-        for name, values in chart.menus.items()
-    )
-    return f'<figure>{menus}<div class="scroll"><div id="{chart.id}"></div></div></figure>'
-
-
-def _text(text: str) -> str:
-    return escape(printable(text))
+def _joined(parts: Sequence[Part]) -> str:
+    return f"<div>{''.join(part.html for part in parts)}</div>"
 
 
 def _asset(name: str) -> str:

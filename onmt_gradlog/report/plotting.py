@@ -9,7 +9,6 @@ from plotly import graph_objects
 
 from ..datatypes.states import Sentence
 from ..errors import NotRecorded, UsageError
-from ..util.messages import nearest
 from . import charts, curves
 from .comparison import Comparison
 from .state_maps import state_map
@@ -23,10 +22,13 @@ def plot(subject: Any, chart: str, **choices: Any) -> graph_objects.Figure:
         subject: A run or its path, a list of runs, a dict of label → run or runs, or a sentence.
             The runs under one label, and runs that differ only in `seed`, are drawn as one mean
             with its range.
-        chart: For runs: a column of `steps()`, a validation metric, "layers", "update_ratios",
-            "flow" or "saturation". For a sentence: the name of a state.
-        **choices: `level` for "layers" and "update_ratios"; `step` and `side` for "flow"; `step`
-            and `end` ("either", "shut" or "open") for "saturation".
+        chart: For runs, this is a column of `steps()`, a validation metric, or one of "layers",
+            "update_ratios", "weights", "distance", "activations", "attention_entropy",
+            "corpus_loss", "probe_loss", "flow" and "saturation". For a sentence, it is the name
+            of a state.
+        **choices: "layers", "update_ratios", "weights" and "distance" take a `level`.
+            "activations" takes a `stat`. "flow" takes a `step` and a `side`. "saturation" takes a
+            `step` and an `end`, which is "shut", "open" or "either".
 
     Returns:
         A plotly figure.
@@ -39,19 +41,19 @@ def plot(subject: Any, chart: str, **choices: Any) -> graph_objects.Figure:
         offered = {name: partial(state_map, subject, name) for name in subject.states}
     else:
         runs = Comparison.of(subject)
-        metrics = {metric for member in runs.members for metric in member.validation["metric"]}
-        columns = {c for member in runs.members for c in member.steps if c not in ("step", "site")}
+        columns = dict.fromkeys(name for member in runs.members for name in member.steps)
+        del columns["step"], columns["site"]
         offered = {
             prefix + name: partial(curves.validation_curve, runs, name)
-            for name in metrics
+            for name in runs.metrics
             for prefix in ("", "validation ")  # For a metric that is named like a column.
         }
         offered |= {name: partial(_step_curve, runs, name) for name in columns}
-        offered |= {name: partial(draw, runs) for name, draw in charts.BY_NAME.items()}
+        for name, draw in charts.BY_NAME.items():
+            offered.setdefault(name, partial(draw, runs))
     if not isinstance(chart, str) or chart not in offered:
-        raise NotRecorded(
-            f"there is no chart {chart!r} here; the nearest is {nearest(str(chart), offered)}"
-        )
+        names = [name for name in offered if not name.startswith("validation ")]
+        raise NotRecorded(f"there is no chart {chart!r} here; choose from {', '.join(names)}")
     takes = inspect.signature(offered[chart]).parameters
     if wrong := [name for name in choices if name not in takes]:
         raise UsageError(f"{chart} has no choice {wrong[0]}; it takes {', '.join(takes) or 'none'}")

@@ -1,4 +1,4 @@
-"""What the page holds: its sections in order, each with its charts and how to read them."""
+"""What the page holds: its sections, each with its charts and how to read them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,21 +11,28 @@ import pandas as pd
 from ..errors import RunError
 from ..store.folder import warn_damaged
 from ..store.reader import flow_table
-from . import charts, curves, flow, heat_maps, overview, style
-from .comparison import Comparison, Member
+from . import charts, curves, flow, heat_maps, overview, ranking, state_maps, style
+from .comparison import Comparison
 from .style import Figure
 
 FLOW_STEPS = 12
 SATURATION_STEPS = 6
-_SPECIAL = "Zero is light blue, a value that is not finite is red, and grey was not recorded."
+
+
+@dataclass
+class Menu:
+    """A choice above a chart. Its first value is the default."""
+
+    title: str
+    labels: Mapping[Any, str]  # By value.
 
 
 @dataclass
 class Chart:
-    """A figure for each setting of its menus. The first value of each menu is its default."""
+    """A figure for each setting of its menus, by their values joined with "|"."""
 
     id: str
-    menus: dict[str, list[str]]
+    menus: dict[str, Menu]
     figures: dict[str, Figure]
 
 
@@ -37,170 +44,217 @@ class Section:
     title: str
     reading: str
     charts: list[Chart] = field(default_factory=list)
-    tables: dict[str, pd.DataFrame] = field(default_factory=dict)  # By caption. The first is open.
-    # How to get it, in training and in a trace. None where that cannot have it.
-    needs: tuple[str | None, str | None] = (None, None)
+    # By caption. A table with a caption is folded under it.
+    tables: dict[str, pd.DataFrame] = field(default_factory=dict)
 
     @property
     def is_empty(self) -> bool:
         return not self.charts and not any(map(len, self.tables.values()))
 
 
-def leading(runs: Comparison) -> list[Section]:
-    """What a comparison begins with."""
-    reading = "Runs that differ only in seed are drawn below as one mean, with their range shaded."
-    tables = {"": runs.differences()}
-    if runs.only:
-        return []
+def of_comparison(runs: Comparison) -> list[Section]:
+    reading = "The best of each row is marked."
+    if any(len(family) > 1 for family in runs.families.values()):
+        reading += " The charts draw a group of runs as one mean, with their range shaded."
+    if ranking.different_data(runs):
+        reading = "The runs were scored on different data, so no best is marked."
     return [
-        Section("options", "Options that differ", reading, tables=tables),
-        Section("results", "Results", "Where each run ended.", tables={"": overview.results(runs)}),
+        Section("results", "Results", reading, tables={"": ranking.results(runs)}),
+        Section("options", "Options that differ", "", tables={"": runs.differences()}),
     ]
 
 
-def main(runs: Comparison, marks: Sequence[int]) -> list[Section]:
+def learning(runs: Comparison, marks: Sequence[int]) -> Section:
     """`marks` are the steps of findings."""
+    drawn = _step_charts(runs, ["loss"], marks)
+    for number, metric in enumerate(runs.metrics):
+        drawn += _chart(f"metric-{number}", partial(curves.validation_curve, runs, metric))
+    drawn += _step_charts(runs, ["grad_norm"], marks)
+    reading = "The gradient norm is taken before edits and clipping."
+    if runs.are_traces:
+        reading = "Each point is one checkpoint."
+    if marks:
+        reading += " A dotted line marks a finding."
+    title = "Loss and validation" if runs.metrics else "Loss and gradient norm"
+    tables = {"": overview.checkpoints(runs.only)} if runs.only else {}
+    return Section("learning", title, reading, drawn, tables)
+
+
+def details(runs: Comparison, marks: Sequence[int]) -> list[Section]:
+    """Everything under the first screen, apart from the worst steps and the sentences."""
     return [
-        _validation(runs),
-        _curves(runs, marks),
-        _last_step(runs),
-        _by_layer(
-            runs,
-            Section(
-                "grad-norms",
-                "Gradient norm by layer",
-                f"A row far darker than the others gets little gradient. {_SPECIAL}"
-                if runs.only
-                else "A panel for each layer. A curve far under the others gets less gradient.",
-                needs=("set log_gradients", "-tgt or -decode"),
-            ),
-            charts.layers,
-        ),
-        _by_layer(
-            runs,
-            Section(
-                "update-ratios",
-                "Update ratio by layer",
-                "The norm of one update over that of the weights that it moved. Around 0.001 is "
-                "common; near 1 erases them. " + _SPECIAL * bool(runs.only),
-                needs=("set log_updates", None),
-            ),
-            charts.update_ratios,
-        ),
+        _losses(runs),
+        _optimizer(runs, marks),
+        _last_sample(runs),
+        _gradient_norms(runs),
+        _update_ratios(runs),
+        _weights(runs),
+        _activations(runs),
+        _attention_entropy(runs),
         _flow(runs),
         _saturation(runs),
     ]
 
 
-def _chart(name: str, draw: Callable[..., Figure | None], **menus: Sequence[Any]) -> list[Chart]:
+def _chart(name: str, draw: Callable[..., Figure | None], **menus: Menu) -> list[Chart]:
+    """Empty if there is nothing to draw. A menu keeps only the values that have a figure."""
     figures = {}
-    for values in product(*menus.values()):
+    for values in product(*(menu.labels for menu in menus.values())):
         try:
             if figure := draw(**dict(zip(menus, values, strict=True))):
-                figures["|".join(map(str, values))] = figure
+                figures[values] = figure
         except RunError as error:
             warn_damaged(str(error))
-    kept = [key.split("|") for key in figures]
-    offered = {menu: list({own[i]: None for own in kept}) for i, menu in enumerate(menus)}
-    return [Chart(name, offered, figures)] if figures else []
+    if not figures:
+        return []
+    offered = {}
+    for place, (key, menu) in enumerate(menus.items()):
+        labels = {values[place]: menu.labels[values[place]] for values in figures}
+        offered[key] = Menu(menu.title, labels)
+    by_text = {"|".join(map(str, values)): figure for values, figure in figures.items()}
+    return [Chart(name, offered, by_text)]
 
 
-def _validation(runs: Comparison) -> Section:
-    metrics = list({metric: None for m in runs.members for metric in m.validation["metric"]})
-    return Section(
-        "validation",
-        "Validation",
-        "Scores on held-out text. Higher accuracy is better, and lower perplexity.",
-        [
-            chart
-            for number, metric in enumerate(metrics)
-            for chart in _chart(f"metric-{number}", partial(curves.validation_curve, runs, metric))
-        ],
-        needs=("validate during training", None),
-    )
+def _step_charts(runs: Comparison, columns: Sequence[str], marks: Sequence[int]) -> list[Chart]:
+    if runs.only and runs.are_traces and len(runs.only.steps) < 2:
+        return []
+    return [
+        chart
+        for column in columns
+        for chart in _chart(column, partial(curves.step_curve, runs, column, marks))
+    ]
 
 
-def _curves(runs: Comparison, marks: Sequence[int]) -> Section:
+def _step_menu(steps: Sequence[int], count: int) -> Menu:
+    return Menu("Step", {step: f"{step:,}" for step in reversed(style.spread(steps, count))})
+
+
+def _level_menu(runs: Comparison) -> Menu:
+    labels = {"layer": "layers"}
+    if runs.only:
+        labels["parameter"] = "single parameters"
+    return Menu("Show", labels)
+
+
+def _losses(runs: Comparison) -> Section:
+    drawn, titles, readings = [], [], []
+    if any(member.lines.corpus_losses.shape[1] > 1 for member in runs.members):
+        drawn += _chart("corpus-loss", partial(charts.corpus_loss, runs))
+        titles.append("each corpus")
+        readings.append("A corpus whose loss stays high is harder than the others, or is noisy.")
+    if of_probes := _chart("probe-loss", partial(charts.probe_loss, runs)):
+        drawn += of_probes
+        titles.append("the probes")
+        readings.append("The probes never change, so a rise means that the model forgets them.")
+    return Section("losses", f"Loss of {' and of '.join(titles)}", " ".join(readings), drawn)
+
+
+def _optimizer(runs: Comparison, marks: Sequence[int]) -> Section:
     steps = pd.concat([member.steps for member in runs.members])
-    columns = ["loss", "grad_norm"]
-    if not all(member.is_trace for member in runs.members):
-        columns += ["clip_factor", "learning_rate"] + ["loss_scale"] * bool(
-            (steps["loss_scale"] != 1).any()
-        )
-    elif len(steps) < 2:
-        columns = []
-    return Section(
-        "curves",
-        "Loss, gradient norm and clipping",
-        "The loss should fall. The norm is taken before edits and clipping, and a clip factor "
-        "under 1 means that the step was clipped. A dotted line marks a finding, a red cross a "
-        "value that is not finite, and a light blue dot a zero.",
-        [own for c in columns for own in _chart(c, partial(curves.step_curve, runs, c, marks))],
-        needs=("finish a step", "several checkpoints after -model"),
-    )
+    columns, reading = [], ""
+    if not runs.are_traces:
+        columns.append("learning_rate")
+        if (steps["clip_factor"] < 1).any():
+            columns.append("clip_factor")
+            reading = "A clip factor under 1 means that the step's gradient was scaled down."
+        if (steps["loss_scale"] != 1).any():
+            columns.append("loss_scale")
+    return Section("optimizer", "Optimizer", reading, _step_charts(runs, columns, marks))
 
 
-def _last_step(runs: Comparison) -> Section:
+def _last_sample(runs: Comparison) -> Section:
+    title, reading = "Layers", "The gradient norm at each run's last sample."
     tables = {}
     for caption, level in (("", "layer"), ("Single parameters", "parameter")):
         if runs.only:
             step, tables[caption] = overview.last_sample(runs.only, level)
+            title, reading = f"Layers at step {step:,}", "The largest value comes first."
         else:
             tables[caption] = overview.side_by_side(runs, level, "grad norm")
-    if runs.only:
-        return Section(
-            "layers", f"Layers at step {step:,}", "The largest gradient comes first.", tables=tables
-        )
-    return Section(
-        "layers", "Layers", "The gradient norm at each run's last sample.", tables=tables
+    return Section("layers", title, reading, tables=tables)
+
+
+def _gradient_norms(runs: Comparison) -> Section:
+    reading = "A row that is far darker than the others gets little gradient."
+    if not runs.only:
+        reading = "Each layer has a panel. A curve far under the others gets less gradient."
+    drawn = _chart("grad-norms-chart", partial(charts.layers, runs), level=_level_menu(runs))
+    return Section("grad-norms", "Gradient norms", reading, drawn)
+
+
+def _update_ratios(runs: Comparison) -> Section:
+    reading = (
+        "The size of one update, divided by the size of the weights that it moved. Around 0.001 "
+        "is common. A ratio near 1 erases the weights."
     )
+    draw = partial(charts.update_ratios, runs)
+    drawn = _chart("update-ratios-chart", draw, level=_level_menu(runs))
+    return Section("update-ratios", "Update ratios", reading, drawn)
 
 
-def _by_layer(runs: Comparison, section: Section, draw: Callable[..., Figure | None]) -> Section:
-    levels = ["layer", "parameter"] if runs.only else ["layer"]
-    section.charts = _chart(f"{section.id}-chart", partial(draw, runs), level=levels)
-    return section
+def _weights(runs: Comparison) -> Section:
+    drawn = _chart("weights-chart", partial(charts.weights, runs))
+    if any(len(member.steps) > 1 for member in runs.members):
+        drawn += _chart("distance-chart", partial(charts.distance, runs))
+    elif runs.only:  # The table of layers has the one value that there is.
+        drawn = []
+    reading = "Weights usually grow slowly. Fast growth points to a learning rate that is too high."
+    return Section("weights", "Weight norms", reading, drawn)
+
+
+def _activations(runs: Comparison) -> Section:
+    menu = Menu("Show", charts.ACTIVATION_TITLES)
+    drawn = _chart("activations-chart", partial(charts.activations, runs), stat=menu)
+    reading = "What the layers put out. Values that keep growing often come before a divergence."
+    return Section("activations", "Activations", reading, drawn)
+
+
+def _attention_entropy(runs: Comparison) -> Section:
+    reading = (
+        "How widely attention is spread. At 0, each position looks at a single token. At 2.3, it "
+        "looks at about ten."
+    )
+    drawn = _chart("entropy-chart", partial(charts.attention_entropy, runs))
+    return Section("entropy", "Attention entropy", reading, drawn)
 
 
 def _flow(runs: Comparison) -> Section:
-    sides = ["decoder", "encoder"]
+    sides = Menu("Side", {"decoder": "decoder", "encoder": "encoder"})
+    reading = (
+        "How much of the last word's gradient reaches earlier positions. A steep fall means that "
+        "distant words teach little. The bars count the sentences that reach each distance, and "
+        "the curves fade where few do. dh is the gradient at a layer's output."
+    )
     if member := runs.only:
-        tables = {side: flow_table(member.run, side) for side in sides}
-        steps = style.spread(tables["decoder"]["step"].unique().tolist(), FLOW_STEPS)
+        tables = {side: flow_table(member.run, side) for side in sides.labels}
 
         def draw(step: int, side: str) -> Figure | None:
-            assert member is not None
-            own: Mapping[Member, pd.DataFrame] = {member: tables[side].query(f"step == {step}")}
-            return flow.by_lag(runs, own, side)
+            table = tables[side]
+            return flow.by_lag(runs, {runs.members[0]: table[table["step"] == step]}, side)
 
-        drawn = _chart("flow-chart", draw, step=steps[::-1], side=sides)
+        steps = _step_menu(tables["decoder"]["step"].unique().tolist(), FLOW_STEPS)
+        drawn = _chart("flow-chart", draw, step=steps, side=sides)
+        if any((table["signal"] == "dc").any() for table in tables.values()):
+            reading += " dc is the gradient at an LSTM's memory."
     else:
         drawn = _chart("flow-chart", partial(charts.gradient_flow, runs), side=sides)
-    return Section(
-        "flow",
-        "Gradient flow by lag",
-        "How much of the last word's gradient reaches earlier positions: a steep fall means that "
-        "distant words teach little. dh is the gradient at a layer's output h, and dc that at an "
-        "LSTM's memory c. The bars count the sentences that reach each lag, and the curves fade "
-        "where few do.",
-        drawn,
-        needs=("set log_hidden_states, gradlog_probe_src and gradlog_probe_tgt", "-flow"),
-    )
+    return Section("flow", "Gradient flow", reading, drawn)
 
 
 def _saturation(runs: Comparison) -> Section:
-    menus: dict[str, Sequence[Any]] = {"end": heat_maps.SATURATION_ENDS}
+    menus = {}
     if runs.only:
-        menus = {"step": style.spread(runs.only.run.state_steps, SATURATION_STEPS)[::-1]} | menus
-    return Section(
-        "saturation",
-        "Gate saturation",
-        "The share of the sampled tokens at which a gate is shut (under 0.1) or open (over 0.9), "
-        "where it passes little gradient. An LSTM's gate_i lets input in, gate_f keeps the memory "
-        "and gate_o lets it out. A GRU's gate_r admits the old state, and gate_z keeps it.",
-        _chart("saturation-chart", partial(charts.saturation, runs), **menus),
-        needs=(
-            "set log_hidden_states, with an LSTM or a GRU",
-            "an LSTM or a GRU, with its gates among -states",
-        ),
+        menus["step"] = _step_menu(runs.only.run.state_steps, SATURATION_STEPS)
+    menus["end"] = Menu("Gates that are", heat_maps.SATURATION_ENDS)
+    drawn = _chart("saturation-chart", partial(charts.saturation, runs), **menus)
+    signals = {
+        name.rpartition(".")[2]
+        for member in runs.members
+        for name in member.scalars("state", "saturated_low", "state")
+    }
+    meanings = [meaning for signal, meaning in state_maps.READINGS.items() if signal in signals]
+    reading = (
+        "A gate that is shut (under 0.1) or open (over 0.9) passes little gradient. The chart "
+        "shows how often that happened."
     )
+    return Section("saturation", "Gate saturation", " ".join([reading, *meanings]), drawn)

@@ -8,16 +8,20 @@ from typing import Any
 import numpy as np
 
 from ..util.messages import printable, shortened
+from .wording import PLOTLY_NUMBER
 
 Figure = dict[str, Any]
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 SERIES = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#000000", "#999999")
+DASHES = ("solid", "dash", "dashdot", "longdash")
 FINDING = "#c2410c"
 # The three things that no scale can show.
 ZERO, NOT_FINITE, NOT_RECORDED = "zero", "not finite", "not recorded"
 SPECIAL = {ZERO: "#7dd3fc", NOT_FINITE: "#e11d48", NOT_RECORDED: "#d4d4d8"}
 CHARACTER = 6.5  # Pixels, in a label.
+_MARK_AXES = 10_000  # Their numbers start here, after those of any panel.
+_LOG_TICKS = {"type": "log", "nticks": 8}
 
 
 def figure(data: list[Any], height: Any = 300, min_width: Any = 280, **layout: Any) -> Figure:
@@ -38,6 +42,12 @@ def colour(index: int) -> str:
     return SERIES[index % len(SERIES)]
 
 
+def line(index: int) -> dict[str, Any]:
+    """After the colours have run out, the lines get dashes."""
+    dash = DASHES[index // len(SERIES) % len(DASHES)]
+    return {"color": colour(index), "dash": dash, "width": 1.3}
+
+
 def literal(text: str) -> str:
     """Plotly reads labels as markup, and tokens such as <s> or &quot; must stay as they are."""
     return html.escape(printable(text), quote=False)
@@ -47,16 +57,11 @@ def titled(text: str) -> dict[str, Any]:
     return {"title": {"text": literal(text)}}
 
 
-def heading(text: str) -> dict[str, Any]:
-    place = {
-        "x": 0,
-        "xref": "paper",
-        "y": 1,
-        "yref": "container",
-        "yanchor": "top",
-        "pad": {"t": 8},
-    }
-    return {"title": {"text": literal(text), "font": {"size": 14}, **place}}
+def heading(*lines: str) -> dict[str, Any]:
+    text = "<br>".join(map(literal, lines))
+    place = {"x": 0, "xref": "container", "y": 1, "yref": "container", "yanchor": "top"}
+    padding = {"t": 8 if len(lines) == 1 else 20, "l": 4}
+    return {"title": {"text": text, "font": {"size": 14}, "pad": padding, **place}}
 
 
 def numbers(values: Any, digits: int = 7) -> list[Any]:
@@ -85,26 +90,35 @@ def label_width(labels: Iterable[str], limit: int = 70) -> float:
 
 
 def whole_axis(title: str, values: Any) -> dict[str, Any]:
-    """Over a short range, plotly would put ticks between the whole numbers."""
+    """An axis of steps, lags or units, whose ticks are whole numbers."""
+    axis = titled(title) | {"tickformat": ",d", "zeroline": False, "automargin": True}
     span = np.ptp(np.asarray(values)) if len(values) else 0
-    ticks = {"dtick": max(1, math.ceil(span / 5))} if span < 12 else {}
-    return titled(title) | ticks | {"tickformat": ",d", "zeroline": False, "automargin": True}
+    if len(values) and span == 0:
+        only = int(np.asarray(values)[0])
+        return axis | {"tickvals": [only], "range": [only - 1, only + 1]}
+    if span < 12:  # Over a short range, plotly would put ticks between the whole numbers.
+        return axis | {"dtick": max(1, math.ceil(span / 5))}
+    return axis
 
 
-def value_axis(values: Any) -> dict[str, Any]:
-    """Logarithmic, unless the values are signed or close together."""
+def value_axis(values: Any, title: str = "") -> dict[str, Any]:
+    """Logarithmic, unless the values are signed or close together.
+
+    Plotly chooses the ticks, so that they follow a zoom or a hidden curve.
+    """
     finite = np.asarray(values, float)
     finite = finite[np.isfinite(finite)]
-    positive, axis = finite[finite > 0], {"automargin": True, "exponentformat": "e"}
     if not len(finite):
         return {"visible": False}
-    if len(positive) and finite.min() == finite.max():
-        return axis | {"range": [0, 1.1 * positive[0].item()]}
-    if len(positive) and finite.min() >= 0:
-        decades = math.log10(positive.max()) - math.log10(positive.min())
-        if decades > 1.5:  # Plotly's minor ticks would read "2" and "5" at any magnitude.
-            return axis | {"type": "log", "dtick": math.ceil(decades / 6)}
-    return axis
+    axis = {"automargin": True, "tickformat": PLOTLY_NUMBER, "hoverformat": PLOTLY_NUMBER}
+    positive = finite[finite > 0]
+    if finite.min() >= 0 and len(positive) and positive.max() > 30 * positive.min():
+        return axis | titled(f"{title} (log scale)" if title else "log scale") | _LOG_TICKS
+    if not finite.any():
+        axis |= {"range": [0, 1], "tickvals": [0]}
+    elif finite.min() == 0 or finite.min() == finite.max():
+        axis |= {"rangemode": "tozero"}
+    return axis | titled(title) if title else axis
 
 
 def spread(items: Sequence[int], count: int) -> list[int]:
@@ -113,16 +127,17 @@ def spread(items: Sequence[int], count: int) -> list[int]:
     return [items[place] for place in places[::-1]]
 
 
-def special_marks(kind: str, x: Sequence[int], axis: str = "x") -> dict[str, Any]:
-    """Points that have no place on the scale: along the top or the bottom of `MARK_AXIS`."""
+def special_marks(kind: str, x: Sequence[int], panel: int = 1) -> dict[str, Any]:
+    """Points that have no place on the scale, along the top or the bottom of `mark_axis`."""
     return {
         "type": "scatter",
         "mode": "markers",
         "name": kind,
+        "legendgroup": kind,
         "x": list(x),
-        "y": [0.02 if kind == ZERO else 0.98] * len(x),
-        "xaxis": axis,
-        "yaxis": "y99",
+        "y": [0 if kind == ZERO else 1 for _ in x],
+        "xaxis": axis_name("x", panel),
+        "yaxis": axis_name("y", _MARK_AXES + panel),
         "cliponaxis": False,
         "showlegend": True,
         "meta": "mark",
@@ -131,4 +146,27 @@ def special_marks(kind: str, x: Sequence[int], axis: str = "x") -> dict[str, Any
     }
 
 
-MARK_AXIS = {"yaxis99": {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True}}
+def mark_axis(panel: int = 1) -> dict[str, Any]:
+    """An unseen axis from 0 to 1, which lies over a panel's own."""
+    axis = {"overlaying": axis_name("y", panel), "anchor": axis_name("x", panel), "range": [0, 1]}
+    return {axis_name("yaxis", _MARK_AXES + panel): axis | {"visible": False, "fixedrange": True}}
+
+
+def axis_name(start: str, number: int) -> str:
+    """Plotly's first axis is "x", and its second "x2"."""
+    return start if number == 1 else f"{start}{number}"
+
+
+def special_cells(kind: str, is_special: np.ndarray) -> dict[str, Any]:
+    """A layer over a heat map, which gives some cells the colour of this kind."""
+    return {
+        "type": "heatmap",
+        "name": kind,
+        "meta": "mark",
+        "z": np.where(is_special, np.array(1, object), np.array(None)).tolist(),
+        "colorscale": [[0, SPECIAL[kind]], [1, SPECIAL[kind]]],
+        "showscale": False,
+        "showlegend": True,
+        "hoverongaps": False,
+        "hovertemplate": f"%{{y}}, %{{x}}: {kind}<extra></extra>",
+    }

@@ -5,55 +5,91 @@ from functools import partial
 
 import pandas as pd
 
-from ..util.messages import printable, shortened
-from . import overview
+from ..datatypes.rows import Finding
+from ..diagnose.verdict import problems, title_of
+from ..util.messages import printable
+from . import overview, ranking
 from .comparison import Comparison, Member
+from .wording import fitted
 
 _WIDTH = 100
 
 
-def summary(runs: Comparison, parameters: bool = False) -> str:
-    levels = {"Layers": "layer"} | (
-        {"Groups": "group", "Parameters": "parameter"} if parameters else {}
-    )
-    blocks = _of_one(runs.only, levels) if runs.only else _of_several(runs, levels)
+def summary(runs: Comparison, parameters: bool = False, states: bool = False) -> str:
+    levels = {"Layers": "layer"}
+    if parameters:
+        levels |= {"Groups": "group", "Parameters": "parameter"}
+    blocks = _of_one(runs, runs.only, levels, states) if runs.only else _of_several(runs, levels)
     return printable("\n\n".join(filter(None, blocks)))
 
 
-def _of_one(member: Member, levels: dict[str, str]) -> list[str]:
-    facts = {"Run": str(member.run.path), **overview.facts(member)}
-    blocks = ["\n".join(f"{label + ':':<15}{text}" for label, text in facts.items())]
-    blocks.append(_table("Validation", overview.validation(member)))
+def finding_text(finding: Finding) -> str:
+    return f"{_heading(finding)}\n{_wrapped(finding.message, indent=4)}"
+
+
+def verdict_text(member: Member) -> str:
+    return _wrapped(f"{member.run.verdict()} {overview.stop(member)}")
+
+
+def _of_one(runs: Comparison, member: Member, levels: dict[str, str], states: bool) -> list[str]:
+    facts = {"Run": str(member.run.path), "Model": overview.title(runs), **overview.facts(member)}
+    blocks = [
+        verdict_text(member),
+        _findings(member),
+        "\n".join(f"{label + ':':<15}{text}" for label, text in facts.items()),
+        _table("Checkpoints", overview.checkpoints(member)),
+        _table("Validation", overview.validation(member)),
+    ]
     for title, level in levels.items():
         step, table = overview.last_sample(member, level)
-        hint = " (-parameters lists single ones)" * (len(levels) == 1)
-        blocks.append(_table(f"{title} at step {step:,}{hint}", table))
-    step, table = overview.last_states(member)
-    return [*blocks, _table(f"States at step {step:,}", table), _findings(member, "Findings")]
+        blocks.append(_table(f"{title} at step {step:,}", table))
+    if states:
+        step, table = overview.last_states(member)
+        blocks.append(_table(f"States at step {step:,}", table) or "This run has no states.")
+    elif len(levels) == 1:
+        blocks.append("For more, add -parameters or -states, or use onmt-gradlog report.")
+    return blocks
 
 
 def _of_several(runs: Comparison, levels: dict[str, str]) -> list[str]:
-    differences = runs.differences().apply(lambda column: column.map(partial(shortened, limit=40)))
-    blocks = [_table("Options that differ", differences) or "No recorded option differs."]
-    blocks.append(_table("Results", overview.results(runs)))
+    differences = runs.differences().apply(lambda column: column.map(partial(fitted, limit=40)))
+    blocks = [_wrapped(ranking.verdict(runs)), _wrapped(ranking.different_data(runs))]
+    for member in runs.members:
+        if member.findings:
+            blocks += [_wrapped(f"{member.label}: {member.run.verdict()}"), _findings(member)]
+    blocks.append(_table("Options that differ", differences) or "No recorded option differs.")
+    blocks.append(_table("Results", ranking.results(runs)))
     for title, level in levels.items():
         for column in ("grad norm", "update ratio"):
             table = overview.side_by_side(runs, level, column)
             blocks.append(_table(f"{title}: {column} at each run's last sample", table))
-    return blocks + [_findings(member, f"Findings of {member.label}") for member in runs.members]
+    return blocks
 
 
 def _table(title: str, table: pd.DataFrame) -> str:
     return f"{title}\n{textwrap.indent(table.to_string(col_space=12), '  ')}" if len(table) else ""
 
 
-def _findings(member: Member, title: str) -> str:
-    findings = member.run.findings()
-    lines = [f"{title}: {len(findings) or 'none'}"]
-    for finding in findings:
-        lines.append(f"  {finding.rule} at step {finding.step:,}: {finding.name}")
-        lines += [
-            textwrap.fill(line, _WIDTH, initial_indent=" " * 4, subsequent_indent=" " * 4)
-            for line in printable(finding.message).split("\n")
-        ]
-    return "\n".join(lines)
+def _findings(member: Member) -> str:
+    paragraphs = []
+    for cause, effects in problems(member.findings):
+        lines = [finding_text(cause)]
+        if effects:
+            lines.append("    What followed from it:")
+        for effect in effects:
+            lines.append(f"      {_heading(effect)}")
+            if effect.lines or not effect.summary:  # Else its title says enough.
+                lines.append(_wrapped(effect.summary or effect.message, indent=8))
+        paragraphs.append("\n".join(lines))
+    return "\n\n".join(paragraphs)
+
+
+def _heading(finding: Finding) -> str:
+    return f"{title_of(finding)} ({finding.rule} at step {finding.step:,}: {finding.name})"
+
+
+def _wrapped(text: str, indent: int = 0) -> str:
+    """A path is never broken, so that it can be copied."""
+    wrapper = textwrap.TextWrapper(_WIDTH - indent, break_long_words=False, break_on_hyphens=False)
+    lines = "\n".join(map(wrapper.fill, printable(text).split("\n")))
+    return textwrap.indent(lines, " " * indent)

@@ -4,6 +4,8 @@ import base64
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..datatypes.measurements import SENTENCE_SOURCES
 from ..datatypes.states import Sentence
 from ..errors import RunError, UsageError
@@ -44,11 +46,12 @@ class Viewer:
             for source in SENTENCE_SOURCES
         }
         longest = max(map(len, self._sentences.values()), default=0)
-        wanted = sorted({n - 1 for own in lines or [range(1, longest + 1)] for n in own[:longest]})
+        ranges = lines or [range(1, longest + 1)]
+        wanted = sorted({line - 1 for numbers in ranges for line in numbers[:longest]})
         self._indices = [index for index in wanted if index < longest][:MAX_LINES]
         if lines and not self._indices:
             raise UsageError(f"-lines: a step of this run has at most {longest:,} sentences")
-        self._is_trace = member.is_trace
+        self._nouns = {"probe": "probe", "batch": "line" if member.is_trace else "batch sentence"}
         # Those that are the same at every step, and so show a change.
         self._fixed = "batch" if member.is_trace else "probe"
 
@@ -71,19 +74,27 @@ class Viewer:
                 full |= {place[:2] for place in places}
             else:
                 room -= size
-                views |= {place: _view(place, one, units) for place, one in found.items()}
+                for place, sentence in found.items():
+                    title = f"{self._nouns[place.source]} {place.index + 1}, at step {place.step:,}"
+                    views[place] = _view(place, sentence, units) | {"title": title}
         if not views:
             return None
         shown = sorted(
             views, key=lambda place: (place.source != self._fixed, place.index, place.step)
         )
+        states = [state for view in views.values() for state in view["states"].values()]
+        used = {state[field] for state in states for field in ("signal", "scale")}
         return {
             "sentences": [views[place] for place in shown],
-            "counts": {f"{s} {source}": len(own) for (s, source), own in self._sentences.items()},
+            "counts": {
+                f"{step} {source}": len(sentences)
+                for (step, source), sentences in self._sentences.items()
+            },
             "recordedSteps": len(self._recorded),
-            "nouns": {"probe": "probe", "batch": "line" if self._is_trace else "batch sentence"},
+            "nouns": self._nouns,
             "blanks": state_maps.blanks(),
-            "heading": style.heading("")["title"],
+            "special": {kind: style.special_cells(kind, np.empty(0)) for kind in style.SPECIAL},
+            "readings": {key: text for key, text in state_maps.READINGS.items() if key in used},
         }
 
     def _at_the_ends(self, indices: Sequence[int]) -> list[Place]:
@@ -135,12 +146,13 @@ def _view(place: Place, sentence: Sentence, units: int) -> dict[str, Any]:
             "signal": key.signal,
             "hasUnits": key.columns == "units",
             "isHead": key.head is not None,
-            "scale": state_maps.scale_of(key, shown),
+            "scale": state_maps.scale_of(sentence, key),
+            "isGradient": key.is_gradient,
             "axes": [list(axes).index(side) for side in sides],
             "shape": shown.shape,
             "data": base64.b64encode(shown.astype("<f4").tobytes()).decode(),
         }
-    log_probs = None if sentence.log_probs is None else style.numbers(sentence.log_probs.numpy(), 5)
+    log_probs = None if sentence.log_probs is None else style.numbers(sentence.log_probs.numpy())
     return place._asdict() | {
         "origin": str(sentence.origin or ""),
         "src": sentence.src,
@@ -148,6 +160,10 @@ def _view(place: Place, sentence: Sentence, units: int) -> dict[str, Any]:
         "srcUnknown": sentence.src_unknown,
         "tgtUnknown": sentence.tgt_unknown,
         "logProbs": log_probs,
+        "alternatives": [
+            list(zip(others, style.numbers(list(others.values()), 5), strict=True))
+            for others in sentence.alternatives
+        ],
         "states": states,
         "axes": list(axes.values()),
     }

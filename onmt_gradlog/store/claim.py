@@ -3,6 +3,7 @@
 import fcntl
 import os
 import shutil
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
@@ -56,7 +57,7 @@ class Claim:
             )
         self._lock = os.open(self.root / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _lock(self._lock)
         except (BlockingIOError, PermissionError):
             raise UsageError(
                 f"{self._named} is in use by another launch; wait for it or name another folder"
@@ -73,3 +74,23 @@ class Claim:
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.move(entry, target)
         logger.warning("gradlog starts a new run, and has moved the earlier one to %s", aside)
+
+
+def _lock(descriptor: int) -> None:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        time.sleep(0.2)  # `is_in_use` holds the lock for a moment.
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def is_in_use(root: Path) -> bool:
+    """Whether a launch is writing to this folder. Also true where there are no locks to tell."""
+    try:
+        with open(root / LOCK, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        return False
+    except OSError:
+        return True
+    return False

@@ -27,6 +27,7 @@ from . import (
     histogram_files,
     launches,
     layer_norms,
+    line_frames,
     line_tables,
     sentence_files,
     tables,
@@ -171,22 +172,7 @@ class Run:
         """
         wanted = None if steps is None else _step_numbers(steps)
         rows = [row for row in lines_by_step(self) if wanted is None or row.step in wanted]
-
-        def column(parts: Iterable[np.ndarray], dtype: type) -> np.ndarray:
-            return np.concatenate([np.zeros(0, dtype), *parts]).astype(dtype)
-
-        lines = pd.Series(column((row.lines for row in rows), int))
-        return pd.DataFrame(
-            {
-                "step": column((np.full(len(row.lines), row.step) for row in rows), int),
-                "corpus": column(
-                    (np.array(r.corpora, object)[r.corpus_numbers] for r in rows), object
-                ),
-                "line": lines.where(lines != line_tables.NO_LINE),
-                "tokens": column((row.tokens for row in rows), int),
-                "loss": column((row.losses for row in rows), float),
-            }
-        )
+        return line_frames.as_frame(rows)
 
     def flow(self, step: int, side: str = "decoder") -> pd.DataFrame:
         """Columns layer, signal, lag, norm and sentences, and for the encoder direction too.

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 PER_FILE = 64
-_FIELDS = ("src", "tgt", "line", "origin", "src_unknown", "tgt_unknown")
+_FIELDS = ("src", "tgt", "line", "origin", "src_unknown", "tgt_unknown", "alternatives")
 
 
 def encode(sentences: Sequence[Sentence], first: int) -> tuple[dict[str, Tensor], Any]:
@@ -106,6 +106,7 @@ def _sentence(file: Any, index: int, entry: Any, keys: dict[str, StateKey]) -> S
         entry.get("src_unknown", []),
         entry.get("tgt_unknown", []),
         {name: keys[name] for name in entry["states"]},
+        list(map(dict, entry.get("alternatives", []))),
     )
 
 

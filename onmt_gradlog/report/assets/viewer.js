@@ -1,12 +1,13 @@
+// The sentence viewer. It puts its figures together from the parts that state_maps.py makes.
 
 const unique = (items) => [...new Set(items)];
 const picked = new Map(); // What the reader chose in each menu, kept even while it is not on offer.
 
 // Fills a menu and returns its value.
 function choose(id, values, { label = String, fallback = values[0] } = {}) {
-  const value = values.find((own) => String(own) === picked.get(id)) ?? fallback;
-  byId(id).replaceChildren(...values.map((own) => new Option(label(own), own, false, own === value)));
-  return value;
+  const chosen = values.find((value) => String(value) === picked.get(id)) ?? fallback;
+  byId(id).replaceChildren(...values.map((value) => new Option(label(value), value, false, value === chosen)));
+  return chosen;
 }
 
 function matrix({ shape: [rows, columns], data: encoded }) {
@@ -14,7 +15,19 @@ function matrix({ shape: [rows, columns], data: encoded }) {
   return Array.from({ length: rows }, (_, row) => [...values.subarray(row * columns, (row + 1) * columns)]);
 }
 
-// Puts a figure together from the parts in state_maps.py.
+function scaledToOne(row) {
+  const largest = Math.max(...row.filter(Number.isFinite).map(Math.abs));
+  return row.map((value) => value / (largest || 1));
+}
+
+// A layer for the cells that are not finite, and one for the zeros of a gradient.
+function specialLayers(values, isGradient) {
+  const tests = { "not finite": (value) => !Number.isFinite(value), zero: (value) => isGradient && value === 0 };
+  return Object.entries(tests)
+    .filter(([, test]) => values.some((row) => row.some(test)))
+    .map(([kind, test]) => ({ ...data.viewer.special[kind], z: values.map((row) => row.map((v) => (test(v) ? 1 : null))) }));
+}
+
 function drawState(id, sentence, name) {
   const state = sentence.states[name];
   const isEmpty = !state?.shape.every(Boolean);
@@ -22,49 +35,93 @@ function drawState(id, sentence, name) {
   if (isEmpty) return;
   const { data: [trace], layout } = data.viewer.blanks[state.scale];
   const [rows, columns] = state.axes.map((place) => sentence.axes[place]);
-  const z = matrix(state);
-  const largest = z.flat().filter(Number.isFinite).reduce((a, b) => Math.max(a, b), 0);
+  const values = matrix(state);
+  const cells = name === "attribution" ? { z: values.map(scaledToOne), customdata: values } : { z: values };
+  const special = specialLayers(values, state.isGradient);
+  const width = Math.max(columns.pixels + rows.across + 110, 300);
+  const title = `${name.replaceAll("&", "&amp;").replaceAll("<", "&lt;")}<br>${sentence.title}`;
   draw(id, {
-    data: [{ ...trace, z, ...(state.scale === "weights" && { zmax: largest || 1 }) }],
+    data: [{ ...trace, ...cells }, ...special],
     layout: {
       ...layout,
-      title: { ...data.viewer.heading, text: name.replaceAll("<", "&lt;") },
+      title: { ...layout.title, text: title },
       xaxis: columns.layout,
       yaxis: rows.layout,
-      height: rows.pixels + columns.across + 60,
-      meta: { minWidth: columns.pixels + rows.across + 110 },
-      ...(!state.hasUnits && { width: columns.pixels + rows.across + 110 }),
+      showlegend: special.length > 0,
+      height: rows.pixels + columns.across + (special.length ? 100 : 75),
+      meta: { minWidth: width },
+      ...(!state.hasUnits && { width }),
     },
   });
 }
 
 function showTokens(id, tokens, unknown, logProbs) {
   byId(id).replaceChildren();
+  byId(id).hidden = !tokens.length;
   tokens.forEach((token, place) => {
-    const span = append(byId(id), "span", token);
+    const span = append(byId(id), "span", token, unknown.includes(place) ? "unknown" : "");
     byId(id).append(" ");
-    span.classList.toggle("unknown", unknown.includes(place));
     if (!logProbs) return;
-    const isFinite = logProbs[place] !== null;
-    const probability = Math.exp(logProbs[place]);
-    span.title = `probability ${isFinite ? cell(probability) : "not finite"}`;
-    span.style.background = isFinite ? `rgb(234 88 12 / ${0.65 * (1 - probability)})` : "#e11d48";
+    const probability = probabilityOf(logProbs[place]);
+    span.title = `probability ${number(probability)}`;
+    span.style.background = Number.isNaN(probability) ? "#e11d48" : `rgb(234 88 12 / ${0.65 * (1 - probability)})`;
   });
 }
 
-function leftOut(step, source, number, isHere) {
+const probabilityOf = (logProb) => (logProb === null ? NaN : Math.exp(logProb));
+
+function showProbabilities({ tgt, logProbs, alternatives }) {
+  byId("viewer-probabilities").hidden = byId("viewer-colours").hidden = !logProbs;
+  byId("viewer-probability-table").replaceChildren();
+  if (!logProbs) return;
+  const header = ["token", "probability"];
+  const rows = tgt.map((token, place) => [token, number(probabilityOf(logProbs[place]))]);
+  if (alternatives.length) {
+    header.push("likeliest other tokens");
+    const described = ([token, logProb]) => `${token} (${number(probabilityOf(logProb))})`;
+    rows.forEach((row, place) => row.push(alternatives[place].map(described).join(", ")));
+  }
+  appendTable(byId("viewer-probability-table"), [header, ...rows], alternatives.length ? "ends-in-text" : "");
+}
+
+function showWeights(sentence) {
+  const { attention, attribution } = sentence.states;
+  const heads = Object.keys(sentence.states).filter((name) => sentence.states[name].isHead);
+  const names = attention ? ["attention", ...heads] : heads;
+  byId("viewer-weights").hidden = !names.length && !attribution;
+  byId("viewer-head").parentElement.hidden = names.length < 2;
+  byId("about-attention").hidden = !names.length;
+  byId("about-attribution").textContent = data.viewer.readings[attribution?.scale] ?? "";
+  drawState("attention-chart", sentence, choose("viewer-head", names));
+  drawState("attribution-chart", sentence, "attribution");
+}
+
+function showUnits(sentence) {
+  const states = Object.entries(sentence.states).filter(([, state]) => state.hasUnits);
+  const place = choose("viewer-layer", unique(states.map(([, state]) => state.place)));
+  const ofLayer = states.filter(([, state]) => state.place === place);
+  const names = new Map(ofLayer.map(([name, state]) => [state.signal, name]));
+  const signal = choose("viewer-signal", [...names.keys()]);
+  byId("viewer-units").hidden = !names.size;
+  byId("about-signal").textContent = `What each unit of a layer held at each token. ${data.viewer.readings[signal] ?? ""}`;
+  drawState("state-chart", sentence, names.get(signal));
+}
+
+function leftOut(step, source, place, isHere) {
   const { sentences, counts, recordedSteps, nouns } = data.viewer;
   const total = counts[`${step} ${source}`];
   const held = sentences.filter((one) => one.step === step && one.source === source).length;
   const steps = unique(sentences.map((one) => one.step)).length;
-  if (number > total) return `Step ${step} has no ${nouns[source]} ${number}.`;
+  if (place > total) return `Step ${step} has no ${nouns[source]} ${place}.`;
   if (!isHere) {
-    return `This page leaves out ${nouns[source]} ${number} at step ${step}, to stay small. ` +
-      `To get it: onmt-gradlog report RUN -steps ${step} -lines ${number}`;
+    return `This page leaves out ${nouns[source]} ${place} at step ${step}, to stay small. ` +
+      `To get it: onmt-gradlog report RUN -steps ${step} -lines ${place}`;
   }
-  if (held === total && steps === recordedSteps) return "";
-  return `This page holds ${held} of ${total} ${nouns[source]}s at this step, and ${steps} of ` +
-    `${recordedSteps} steps. For others: onmt-gradlog report RUN -steps N -lines A-B`;
+  const parts = [];
+  if (held < total) parts.push(`${held} of ${total} ${nouns[source]}s at this step`);
+  if (steps < recordedSteps) parts.push(`${steps} of ${recordedSteps} steps`);
+  if (!parts.length) return "";
+  return `This page holds ${parts.join(", and ")}. For others: onmt-gradlog report RUN -steps N -lines A-B`;
 }
 
 function showSentence() {
@@ -74,32 +131,23 @@ function showSentence() {
   const keyOf = (one) => `${one.source} ${one.index + 1}`;
   const here = new Map(sentences.filter((one) => one.step === step).map((one) => [keyOf(one), one]));
   const label = (key) => {
-    const [source, number] = key.split(" ");
-    return `${nouns[source]} ${number}: ${here.get(key)?.src.join(" ").slice(0, 60) ?? "(left out)"}`;
+    const [source, place] = key.split(" ");
+    return `${nouns[source]} ${place}: ${here.get(key)?.src.join(" ").slice(0, 60) ?? "(left out)"}`;
   };
   const key = choose("viewer-sentence", unique(sentences.map(keyOf)), { label });
-  const [source, number] = key.split(" ");
+  const [source, place] = key.split(" ");
   const sentence = here.get(key);
   const origin = sentence?.origin ? `From ${sentence.origin}. ` : "";
-  byId("viewer-left-out").textContent = origin + leftOut(step, source, Number(number), Boolean(sentence));
+  byId("viewer-left-out").textContent = origin + leftOut(step, source, Number(place), Boolean(sentence));
   byId("viewer-body").hidden = !sentence;
   if (!sentence) return;
 
   showTokens("viewer-src", sentence.src, sentence.srcUnknown);
   showTokens("viewer-tgt", sentence.tgt, sentence.tgtUnknown, sentence.logProbs);
-  const states = Object.entries(sentence.states);
-  const weights = states.filter(([name, state]) => name === "attention" || state.isHead);
-  const heads = weights.sort(([, a], [, b]) => a.isHead - b.isHead).map(([name]) => name);
-  byId("viewer-weights").hidden = !heads.length && !sentence.states.attribution;
-  byId("viewer-head").parentElement.hidden = heads.length < 2;
-  drawState("attention-chart", sentence, choose("viewer-head", heads));
-  drawState("attribution-chart", sentence, "attribution");
-
-  const ofUnits = states.filter(([, state]) => state.hasUnits);
-  const place = choose("viewer-layer", unique(ofUnits.map(([, state]) => state.place)));
-  const own = new Map(ofUnits.filter(([, state]) => state.place === place).map(([name, state]) => [state.signal, name]));
-  byId("viewer-units").hidden = !own.size;
-  drawState("state-chart", sentence, own.get(choose("viewer-signal", [...own.keys()])));
+  byId("viewer-unknown").hidden = !sentence.srcUnknown.length && !sentence.tgtUnknown.length;
+  showProbabilities(sentence);
+  showWeights(sentence);
+  showUnits(sentence);
 }
 
 if (data.viewer) {

@@ -1,0 +1,91 @@
+"""The steps and the lines that stand out most, whether or not a rule has fired."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..datatypes.trainers import corpus_files
+from ..util.messages import printable
+from .comparison import Member
+from .wording import fitted, number
+
+_STEPS_BY_LOSS, _STEPS_BY_NORM, _LINES = 4, 2, 6
+_RECENT = 20  # A step is compared with the median of this many before it.
+
+
+def steps(member: Member) -> pd.DataFrame:
+    """Those whose loss or gradient norm rose most over the steps before. The index is the step."""
+    chosen: list[int] = []
+    columns = {}
+    for label, column, count in (
+        ("loss", "loss", _STEPS_BY_LOSS),
+        ("gradient norm", "grad_norm", _STEPS_BY_NORM),
+    ):
+        values = member.step_values(column).fillna(np.inf)
+        if len(values):
+            finite = values.where(np.isfinite(values))
+            usual = finite.rolling(_RECENT, min_periods=1).median().shift().fillna(finite)
+            rise = (values - usual).fillna(np.inf).drop(chosen, errors="ignore")
+            chosen += rise.sort_values(ascending=False, kind="stable").index[:count].tolist()
+            columns |= {label: values, f"recent {label}": usual}
+    table = pd.DataFrame(columns).reindex(chosen)
+    return table.apply(lambda column: column.map(number)).rename_axis("step")
+
+
+def lines(member: Member) -> pd.DataFrame:
+    """Each line comes once, with the step at which it was worst."""
+    ranked = member.lines.worst.sort_values("excess", ascending=False, kind="stable").head(1000)
+    is_repeat = ranked.duplicated(["corpus", "line"]) & ranked["line"].notna()
+    shown = ranked[~is_repeat].head(_LINES)
+    table = pd.DataFrame(_cells(shown), shown["step"], _header(member))
+    table.isetitem(3, table.iloc[:, 3].map(_places(member)))
+    return table
+
+
+def lines_of_steps(member: Member, wanted: Iterable[int]) -> dict[str, Any] | None:
+    """For the page's script. A row names its corpus, and `places` gives that corpus's files."""
+    worst = member.lines.worst
+    if worst.empty:
+        return None
+    shown = worst[worst["step"].isin(set(wanted))]
+    rows: dict[int, list[list[str]]] = {}
+    for step, cells in zip(shown["step"].tolist(), _cells(shown), strict=True):
+        rows.setdefault(step, []).append(cells)
+    return {"header": _header(member), "rows": rows, "places": _places(member)}
+
+
+def noun(member: Member) -> str:
+    return str(member.info.get("terms", {}).get("row", "line"))
+
+
+def why_no_lines(member: Member) -> str:
+    if "terms" not in member.info:
+        return "An older release recorded this run, and it did not keep the loss of each line."
+    if member.info["command"] == "watch":
+        return (
+            "This run did not record the loss of each sample. In a plain loop, give the losses of "
+            "a batch to log_loss, and its ids to log_batch."
+        )
+    return "This run did not record the loss of each line."
+
+
+def _header(member: Member) -> list[str]:
+    return [noun(member), "tokens", "loss per token", "corpus"]
+
+
+def _cells(lines: pd.DataFrame) -> list[list[str]]:
+    columns = (lines[name].tolist() for name in ("line", "tokens", "loss", "corpus"))
+    return [
+        ["unknown" if np.isnan(line) else f"{line:.0f}", f"{tokens:,}", number(loss), corpus]
+        for line, tokens, loss, corpus in zip(*columns, strict=True)
+    ]
+
+
+def _places(member: Member) -> dict[str, str]:
+    """Each corpus with its files, where those are known."""
+    places = {name: name or "unknown" for name in member.lines.corpus_losses}
+    for name, files in corpus_files(member.info["config"]).items():
+        places[name] = f"{name}: {' and '.join(fitted(path, 45) for path in files if path)}"
+    return {name: printable(place) for name, place in places.items()}
