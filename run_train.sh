@@ -17,6 +17,10 @@ if [[ $# -eq 0 || $1 == -* ]]; then
     cd "$ROOT"
     set -- configs/demo.yaml "$@"
 fi
+# The demo is too small to gain from threads, and they make it slow when a core is busy.
+if [[ $1 -ef $ROOT/configs/demo.yaml && -z ${MKL_NUM_THREADS:-} ]]; then
+    export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
+fi
 framework=opennmt train=onmt-train-gradlog
 if grep -qE '^(model|training) *:' "$1"; then  # OpenNMT-py has neither key.
     need_eole

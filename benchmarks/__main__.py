@@ -6,7 +6,7 @@ from pathlib import Path
 
 from onmt_gradlog.cli import hide_opennmt_deprecations
 
-PARTS = ("steps", "first-run", "analysis", "memory", "folder")
+PARTS = ("whole-runs", "first-run", "disk", "steps", "analysis", "memory", "folder")
 CASES = ("defaults", "statistics", "histograms", "states", "tensorboardX", "wandb.watch")
 
 
@@ -23,6 +23,7 @@ def main() -> None:
         "--cases", nargs="+", choices=CASES, default=CASES, help="of the steps part"
     )
     parser.add_argument("--rounds", type=int, default=10, help="batches in the steps part")
+    parser.add_argument("--pairs", type=int, default=6, help="of whole runs, for each case")
     parser.add_argument("--gpu", action="store_true", help="train on GPU 0")
     faults = parser.add_argument_group("the part faults, which runs only when it is named")
     faults.add_argument(
@@ -35,13 +36,13 @@ def main() -> None:
         parser.error("the part faults needs --src and --tgt: a corpus that a small model can learn")
     if bool(args.src) != bool(args.tgt) or not all(p.is_file() for p in (args.src, args.tgt) if p):
         parser.error("--src and --tgt must name two files")
-    if args.rounds < 2:
-        parser.error("--rounds must be 2 or more")
+    if min(args.rounds, args.pairs) < 2:
+        parser.error("--rounds and --pairs must be 2 or more")
 
     hide_opennmt_deprecations()
     import torch
 
-    from . import analysis, first_run, folder, memory, steps
+    from . import analysis, folder, memory, steps, whole_runs
     from .workload import Workload
 
     device = torch.cuda.get_device_name() if args.gpu else f"{os.cpu_count()} CPU cores"
@@ -52,10 +53,15 @@ def main() -> None:
 
             detection.measure([args.src, args.tgt], args.sentences, args.calibrate, args.only)
         workload = Workload(Path(scratch), args.src, args.tgt, args.gpu)
-        for model in args.models if "steps" in args.parts else ():
-            steps.measure(workload, model, args.rounds, args.cases)
+        if "whole-runs" in args.parts:
+            whole_runs.default_model(workload, args.models[0], args.pairs)
         if "first-run" in args.parts:
-            first_run.measure(workload)
+            whole_runs.small_models(workload, args.pairs)
+        if "disk" in args.parts:
+            whole_runs.disk(workload)
+        if "steps" in args.parts:
+            for model in args.models:
+                steps.measure(workload, model, args.rounds, args.cases)
         if "analysis" in args.parts:
             analysis.measure(workload, args.models[0])
         if "memory" in args.parts:

@@ -1,6 +1,7 @@
 """One whole run in a process of its own, which prints its times and each step's memory as JSON.
 
 python -m benchmarks.process stock|ours|profiled|PEER CONFIG
+python -m benchmarks.process loop stock|ours|profiled FOLDER STEPS
 python -m benchmarks.process trace|score FLAG...
 """
 
@@ -10,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
@@ -41,32 +43,61 @@ def _peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
 
 
+def _timed(case: str, action: Callable[[], object]) -> dict[str, Any]:
+    """The clock starts after the imports. Numba does most of its own when it loads the kernel."""
+    import torch._dynamo
+
+    from .stopwatch import Stopwatch
+
+    start = time.perf_counter()
+    if case in ("ours", "profiled"):
+        from onmt_gradlog.measure.statistics import summarize
+
+        summarize([torch.ones(1)])
+    loaded, cpu_before = time.perf_counter(), time.process_time()
+    stopwatch = Stopwatch(time.process_time)
+    with stopwatch.running() if case == "profiled" else nullcontext():
+        action()
+    return {
+        "kernel_load": loaded - start,
+        "wall": time.perf_counter() - loaded,
+        "cpu": time.process_time() - cpu_before,
+        "seconds": stopwatch.seconds,
+        "profile": stopwatch.by_function,
+    }
+
+
+def _loop(case: str, folder: str, steps: str) -> dict[str, Any]:
+    import onmt_gradlog.pytorch.watcher  # noqa: F401
+
+    from . import small_loop
+
+    result = _timed(case, lambda: small_loop.train(folder, int(steps), case != "stock"))
+    shutil.rmtree(folder, ignore_errors=True)
+    return result
+
+
 def _train(case: str, config: str) -> dict[str, Any]:
     import onmt.bin.train
-    import torch._dynamo
     from onmt.trainer import Trainer
     from onmt.utils import ReportMgr
 
     from .peers import PEERS
-    from .stopwatch import Stopwatch
 
     result: dict[str, Any] = {"peaks": []}
     plain_train, plain_report = Trainer.train, ReportMgr.report_training
     main = onmt.bin.train.main
     if case in ("ours", "profiled"):
-        from onmt_gradlog.measure.statistics import summarize
         from onmt_gradlog.opennmt.commands import train as main
-
-        start = time.process_time()
-        summarize([torch.ones(1)])  # Numba imports most of itself only when it loads the kernel.
-        result["kernel_load"] = time.process_time() - start
 
     def train(trainer: Any, *args: Any, **kwargs: Any) -> None:
         with ExitStack() as stack:
             if case in PEERS:
+                start = time.perf_counter()
                 peer = PEERS[case](trainer, str(Path(config).parent))
                 stack.callback(peer.close)
                 stack.enter_context(peer.attached())
+                result["peer_set_up"] = time.perf_counter() - start
             plain_train(trainer, *args, **kwargs)
         result["parameter_megabytes"] = sum(4 * p.numel() for p in trainer.model.parameters()) / 1e6
 
@@ -75,18 +106,10 @@ def _train(case: str, config: str) -> dict[str, Any]:
         return plain_report(*args, **kwargs)
 
     sys.argv[1:] = ["-config", config]
-    start, stopwatch = time.process_time(), Stopwatch(time.process_time)
-    with (
-        patch.object(Trainer, "train", train),
-        patch.object(ReportMgr, "report_training", report),
-        stopwatch.running() if case == "profiled" else nullcontext(),
-    ):
-        main()
-    return result | {
-        "cpu": time.process_time() - start,
-        "seconds": stopwatch.seconds,
-        "profile": stopwatch.by_function,
-    }
+    with patch.object(Trainer, "train", train), patch.object(ReportMgr, "report_training", report):
+        times = _timed(case, main)
+    times["wall"] -= result.pop("peer_set_up", 0)  # As our imports are left out, so are a peer's.
+    return result | times
 
 
 if __name__ == "__main__":
@@ -95,5 +118,7 @@ if __name__ == "__main__":
 
         main()
         print(json.dumps({"peaks": [_peak_megabytes()]}))
+    elif sys.argv[1] == "loop":
+        print(json.dumps(_loop(*sys.argv[2:])))
     else:
         print(json.dumps(_train(*sys.argv[1:])))

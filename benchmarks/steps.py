@@ -70,13 +70,13 @@ def measure(workload: Workload, model: str, rounds: int, chosen: Collection[str]
 def _cases(
     trainer: Any, opt: Any, folder: str, chosen: Collection[str]
 ) -> Iterator[dict[str, Callable[..., None]]]:
-    def case(own: Any, step: int = 2, attached: Any = nullcontext) -> Callable[..., None]:
+    def case(stepped: Any, step: int = 2, attached: Any = nullcontext) -> Callable[..., None]:
         numbers = itertools.count(step, 1000)  # Of one sort, and no file is written twice.
 
         def run(*args: Any) -> None:
             trainer.optim._training_step = next(numbers)
             with attached():
-                own._gradient_accumulation(*args)
+                stepped._gradient_accumulation(*args)
 
         return run
 
@@ -84,14 +84,16 @@ def _cases(
     with ExitStack() as stack:
         for name, keys in ((name, keys) for name, keys in OURS.items() if name in chosen):
             options = parse_options({**keys, "gradlog_dir": f"{folder}/{name}"})
-            own = adopt(options, copy.copy(trainer), opt, trainer.scoring_preparator.vocabs)
-            session = own._gradlog_start(100_000)
+            recording = adopt(options, copy.copy(trainer), opt, trainer.scoring_preparator.vocabs)
+            session = recording._gradlog_start(100_000)
             assert session is not None
             stack.callback(session.close)
             if name == "defaults":
-                cases |= {f"defaults: {s}": case(own, n) for s, (n, _) in DEFAULT_STEPS.items()}
+                cases |= {
+                    f"defaults: {s}": case(recording, n) for s, (n, _) in DEFAULT_STEPS.items()
+                }
             else:
-                cases[name] = case(own)
+                cases[name] = case(recording)
         peers = {name: build(trainer, folder) for name, build in PEERS.items() if name in chosen}
         for name, peer in peers.items():
             stack.callback(peer.close)
@@ -115,15 +117,19 @@ def _report(title: str, samples: dict[str, list[Timing]]) -> None:
     rows, costs = [], {}
     for name, timings in cases.items():
         added, _, in_rnn, behind = (timings - stock).T  # wandb's service ticks in every case.
-        own = timings[:, 1] + in_rnn * (name in ("states", "defaults: everything"))
+        attributed = timings[:, 1]
+        if name in ("states", "defaults: everything"):
+            attributed = attributed + in_rnn
         # We leave nothing running. Our kernel's threads, like torch's, work while the caller waits.
         background = max(0.0, behind.mean()) if name in PEERS else 0.0
-        costs[name] = own.mean() + background
+        costs[name] = attributed.mean() + background
         share = costs[name] / stock[:, 0].mean()
-        rows.append([name, spread(own), f"{1000 * background:.1f}", f"{share:.2%}", spread(added)])
+        rows.append(
+            [name, spread(attributed), f"{1000 * background:.1f}", f"{share:.2%}", spread(added)]
+        )
     print_table(
         f"{title}: a stock step takes {spread(stock[:, 0])} ms (mean ± SD of {len(stock)})",
-        ["Case", "Own work, ms", "Background, ms", "Over stock", "Whole step less stock's, ms"],
+        ["Case", "Attributed, ms", "Background, ms", "Over stock", "Whole step less stock's, ms"],
         rows,
     )
     if {"histograms", "wandb.watch"} <= costs.keys():

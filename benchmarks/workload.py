@@ -39,6 +39,15 @@ MODELS: dict[str, dict[str, Any]] = {
         "max_grad_norm": 0,
     },
 }
+MODELS["small-transformer"] = MODELS["transformer"] | {
+    "layers": 2,
+    "hidden_size": 48,
+    "word_vec_size": 48,
+    "heads": 4,
+    "transformer_ff": 96,
+    "batch_size": 32,
+    "learning_rate": 0.003,
+}
 
 SWITCHES = {"log_gradients": True, "log_updates": True, "log_hidden_states": True}
 DEFAULTS = {

@@ -110,74 +110,108 @@ class Options:
     """The checked values of all our options. `for_run` fills the intervals that are None."""
 
     log_all: bool = _option(
-        False, boolean, "false", "Turn on each of the next three that you have not set to false"
+        False, boolean, "false", "Turn on the next three switches, except any that you set to false"
     )
-    log_gradients: bool = _option(False, boolean, "false", "Record `grad` and `applied_grad`")
-    log_updates: bool = _option(False, boolean, "false", "Record `update` and `weight`")
+    log_gradients: bool = _option(
+        False,
+        boolean,
+        "false",
+        "Record the gradients, before clipping (`grad`) and after it (`applied_grad`)",
+    )
+    log_updates: bool = _option(
+        False,
+        boolean,
+        "false",
+        "Record the weights (`weight`), and how each step changes them (`update`)",
+    )
     log_hidden_states: bool = _option(
-        False, boolean, "false", "Record `state`, `activation` and the sampled sentences"
+        False,
+        boolean,
+        "false",
+        "Record the hidden states (`state`) and the activations (`activation`)",
     )
     gradlog_dir: str = _option("", path, "`<save_model>_gradlog`", "The run folder")
     gradlog_every: int | None = _option(
-        None, whole(0), "`train_steps // 1000`, at least 1", "Interval of parameter statistics"
+        None,
+        whole(0),
+        "`train_steps // 1000`, at least 1",
+        "Record the statistics of the parameters every N steps",
     )
     gradlog_histogram_every: int | None = _option(
-        None, whole(0), "`train_steps // 100`, at least 10", "Interval of parameter histograms"
+        None, whole(0), "`train_steps // 100`, at least 10", "Record their histograms every N steps"
     )
     gradlog_state_every: int | None = _option(
         None,
         whole(0),
         "`train_steps // 100`, at least 10",
-        "Interval of states, with their statistics and histograms",
+        "Record the hidden states and the activations every N steps",
     )
     gradlog_tensor_every: int = _option(
-        0, whole(0), "0", "Interval of whole parameter-shaped tensors, for the kinds switched on"
+        0,
+        whole(0),
+        "0",
+        "Save whole gradients, updates and weights every N steps, if their switch is on",
     )
     gradlog_start: int = _option(
-        0, whole(0), "the first step", "First step at which the intervals fire"
+        0, whole(0), "the first step", "The four intervals above start at this step"
     )
     gradlog_stop: int | None = _option(
-        None, whole(1), "the last step", "Last step at which the intervals fire"
+        None, whole(1), "the last step", "The four intervals above end at this step"
     )
     gradlog_include: tuple[str, ...] = _option(
-        (), globs, "all", "Globs of the parameters to record; groups still cover every one"
+        (),
+        globs,
+        "all",
+        "Patterns of the parameters to record. Groups and layers still cover all of them",
     )
     gradlog_exclude: tuple[str, ...] = _option(
-        (), globs, "none", "Globs of the parameters to leave out"
+        (), globs, "none", "Patterns of the parameters to leave out"
     )
-    gradlog_states: tuple[str, ...] = _option((), globs, "all", "Globs of the states to record")
+    gradlog_states: tuple[str, ...] = _option((), globs, "all", "Patterns of the states to record")
     gradlog_sentences: int | None = _option(
-        4, _sentence_count, "4", "The first N sentences of a step give its states; or `all`"
+        4, _sentence_count, "4", "How many sentences of a step give its states: a number, or `all`"
     )
     gradlog_heads: bool = _option(
         False, boolean, "false", "Add every head of a Transformer's attention to the states"
     )
     gradlog_probe_src: str = _option(
-        "", path, "none", "A file of fixed sentences, traced in eval mode at each state step"
+        "",
+        path,
+        "none",
+        "A file of fixed sentences (probes), whose states are recorded too, in eval mode",
     )
     gradlog_probe_tgt: str = _option(
-        "", path, "none", "Their translations; adds the decoder, `dh`, `dc` and gradient flow"
+        "",
+        path,
+        "none",
+        "Their translations. This adds the decoder, the probes' loss and gradient flow",
     )
     gradlog_cosines: bool = _option(
         False,
         boolean,
         "false",
-        "Add `cosine_prev` and `cosine_grad`; costs a copy of the gradients",
+        "Add `cosine_prev` and `cosine_grad`. This keeps a copy of the gradients in memory",
     )
     gradlog_edits: tuple[Any, ...] = _option(
         (), _edit_list, "none", "Gradient edits, in order: a list, or a YAML file that holds one"
     )
     gradlog_on_nonfinite: str = _option(
-        "", _policy, "`stop`", "On a NaN or infinite gradient: `stop`, `skip` or `continue`"
+        "",
+        _policy,
+        "`stop`",
+        "What to do when a gradient is NaN or infinite: `stop`, `skip` or `continue`",
     )
     gradlog_max_skips: int = _option(
-        50, whole(1), "50", "That many skipped steps in a row, the loss scaler's too, act as `stop`"
+        50,
+        whole(1),
+        "50",
+        "Stop after this many skipped steps in a row. Those that a loss scaler skips count too",
     )
     gradlog_max_gb: float = _option(
         10.0,
         positive,
         "10",
-        "Past this size, tensors, histograms and sentences stop; scalars go on",
+        "When the folder reaches this many GB, only steps, layers and findings go on in full",
     )
 
     @property

@@ -19,7 +19,7 @@ from . import hide_opennmt_deprecations
 
 PROGRAM = "onmt-gradlog"
 _SENTENCES = "UTF-8 text, one sentence of at most 1,024 tokens per line"
-_TOKENIZED = "the text is already in pieces, so no transform runs"
+_TOKENIZED = "the text is already split into pieces, so apply no transform"
 _DEVICE = "cpu (the default), cuda or cuda:N"
 
 
@@ -92,18 +92,28 @@ def _parser() -> argparse.ArgumentParser:
     flag = command("report", "runs", "draw a run, or compare several, as one HTML file", "+")
     flag("output", "the file to write (default for one run: RUN/report.html)")
     flag("steps", "the steps in the sentence viewer", nargs="+", type=int, metavar="N")
-    flag("lines", "its sentences, by number", nargs="+", type=_line_range, metavar="A-B")
+    flag(
+        "lines",
+        "the sentences in the viewer, by number",
+        nargs="+",
+        type=_line_range,
+        metavar="A-B",
+    )
 
     flag = command("trace", "checkpoints", "record the states and gradients of checkpoints")
     flag("model", "OpenNMT-py checkpoints or Eole model folders", required=True, nargs="+")
     flag("src", _SENTENCES, required=True)
-    flag("tgt", "their translations; adds the decoder and every gradient")
+    flag("tgt", "their translations, which add the decoder and the gradients")
     flag("output", "the run folder to write, with a step for each checkpoint", required=True)
     flag("decode", "translate, and take those translations as the targets", action="store_true")
-    flag("attribute", "which source words mattered", choices=("saliency", "integrated"))
+    flag(
+        "attribute",
+        "measure how much each source word mattered",
+        choices=("saliency", "integrated"),
+    )
     flag("heads", "add every head of a Transformer's attention", action="store_true")
-    flag("states", "globs of the signals to keep (default: all)", nargs="+", metavar="GLOB")
-    flag("flow", "also measure gradient flow by lag", action="store_true")
+    flag("states", "patterns of the states to keep (default: all)", nargs="+", metavar="GLOB")
+    flag("flow", "also measure how the gradient fades with distance", action="store_true")
     flag("tokenized", _TOKENIZED, action="store_true")
     flag("device", _DEVICE, default="cpu")
 
@@ -117,19 +127,29 @@ def _parser() -> argparse.ArgumentParser:
     flag("drop", "the share of lines to remove, such as 0.1", type=_share, metavar="SHARE")
     flag("cleaned", "the folder for the other lines, and for dropped.tsv", metavar="DIR")
     flag("grad_norm", "add each line's gradient norm, and the noise scale", action="store_true")
-    flag("explain_src", "for influence: the sources of outputs to explain")
-    flag("explain_tgt", "those outputs")
-    flag("explain_ref", "the right answers, which make influence much sharper")
+    flag("explain_src", "the sources of wrong translations; finds the lines that taught them")
+    flag("explain_tgt", "the wrong translations")
+    flag("explain_ref", "the right translations, which make the result much clearer")
     flag("tokenized", _TOKENIZED, action="store_true")
     flag("device", _DEVICE, default="cpu")
 
     flag = command("export", "runs", "write a run's tables, or a step's states, for other tools", 1)
-    flag("format", "csv for the tables", choices=("csv", "lstmvis", "neurox", "npz"), required=True)
+    flag(
+        "format",
+        "csv writes the tables, and the others write states",
+        choices=("csv", "lstmvis", "neurox", "npz"),
+        required=True,
+    )
     flag("output", "the file to write; for csv and lstmvis, the folder", required=True)
-    flag("step", "default: the last that has states", type=int)
-    flag("source", "default: batch", choices=("batch", "probe"), default="batch")
+    flag("step", "the step (default: the last one that has states)", type=int)
+    flag(
+        "source",
+        "the training batch (the default), or the probes",
+        choices=("batch", "probe"),
+        default="batch",
+    )
     flag("side", "encoder, decoder or the name of a watched RNN (default: the first)")
     flag("signal", "for neurox: h (the default), c, gate_f, output, ...", default="h")
 
-    command("translate", "", "onmt_translate, able to open checkpoints on torch 2.6+")
+    command("translate", "", "run onmt_translate, also on torch 2.6 and later")
     return parser

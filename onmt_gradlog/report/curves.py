@@ -73,7 +73,8 @@ def small_multiples(
     columns = min(3, len(names))
     rows = math.ceil(len(names) / columns)
     data: list[Trace] = []
-    layout, titles, in_legend = {}, [], set()
+    layout: dict[str, object] = {}
+    titles, in_legend = [], set()
     for panel, name in enumerate(names, 1):
         values = {member: table[name].dropna() for member, table in tables.items() if name in table}
         curves = by_family(runs, values.get)

@@ -18,7 +18,7 @@ _RECENT = 20  # A step is compared with the median of this many before it.
 def steps(member: Member) -> pd.DataFrame:
     """Those whose loss or gradient norm rose most over the steps before. The index is the step."""
     chosen: list[int] = []
-    columns = {}
+    columns: dict[str, pd.Series] = {}
     for label, column, count in (
         ("loss", "loss", _STEPS_BY_LOSS),
         ("gradient norm", "grad_norm", _STEPS_BY_NORM),
@@ -65,8 +65,8 @@ def why_no_lines(member: Member) -> str:
         return "An older release recorded this run, and it did not keep the loss of each line."
     if member.info["command"] == "watch":
         return (
-            "This run did not record the loss of each sample. In a plain loop, give the losses of "
-            "a batch to log_loss, and its ids to log_batch."
+            "This run did not record the loss of each sample. That needs a cross-entropy loss, "
+            "and a call of log_batch(ids=...) before each forward pass."
         )
     return "This run did not record the loss of each line."
 
