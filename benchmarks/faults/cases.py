@@ -74,7 +74,7 @@ FAULTY = [
     Case(
         "One of two corpora shuffled", OPENNMT, RNN, ("misaligned",), list, spoil.shuffled_targets
     ),
-    Case("Only 100 lines", OPENNMT, RNN | LONG, ("overfitting",), spoil.few_lines),
+    Case("Only 32 lines", OPENNMT, RNN | LONG | {"dropout": 0}, ("overfitting",), spoil.few_lines),
     Case(
         "Warm-up to a high rate",
         OPENNMT,

@@ -52,7 +52,7 @@ def untokenized_targets(pairs: Pairs) -> Pairs:
 
 
 def few_lines(pairs: Pairs) -> Pairs:
-    return pairs[:100]
+    return pairs[:32]
 
 
 def long_lines_last(pairs: Pairs) -> Pairs:

@@ -4,6 +4,7 @@ A gradient is exactly zero where there is no dependence, however the model was i
 backward passes show whether a position can see later targets, and a row the other rows.
 """
 
+import re
 from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import count
@@ -15,6 +16,9 @@ from ..diagnose.facts import Wiring
 from .isolation import states_only, undisturbed_in_eval_mode
 from .lookups import TokenVectors, noting_lookups, row_inputs, tables_of, token_vectors
 from .micro_batch import NO_TOKEN, MicroBatch, Rerun, RowInput
+
+# Matches `pos_embedding`, `positions` and `wpe`, but not `post_attention_layernorm`.
+_POSITIONS = re.compile(r"pos(?!t)|\bw?pe\b", re.IGNORECASE)
 
 
 def check_wiring(model: nn.Module, micro_batch: MicroBatch) -> Wiring:
@@ -119,5 +123,5 @@ def _should_know_order(model: nn.Module) -> bool:
     """
     # torch, OpenNMT-py and Eole all give their class this name.
     classes = {cls.__name__ for module in model.modules() for cls in type(module).__mro__}
-    has_learnt_positions = any("pos" in name.lower() for name, _ in model.named_parameters())
+    has_learnt_positions = any(_POSITIONS.search(name) for name, _ in model.named_parameters())
     return "TransformerEncoderLayer" in classes and not has_learnt_positions

@@ -45,7 +45,8 @@ class NonFinite(Rule):
             cure = f"Only some {noun}s are at fault: look at their content and their input vectors."
             listing = names.listing(f"The {noun}s at fault", guilty)
         else:
-            cause, cure = f"first in {name}", self._cure(event.fault, evidence)
+            cause = "first in the loss" if name == "loss" else f"first in {name}"
+            cure = self._cure(event.fault, evidence)
             listing = names.batch_listing(evidence.batch)
             if evidence.suspects and not _are_most(evidence):
                 listing = names.listing(f"The {noun}s that went bad", evidence.suspects)
