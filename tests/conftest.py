@@ -26,6 +26,6 @@ QUICK_WITH_A_FRAMEWORK = {"test_unchanged", "test_nonfinite", "test_score", "tes
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        needs_framework = item.path.parent.name not in ("unit", "pytorch")
+        needs_framework = item.path.parent.name not in ("unit", "pytorch", "report")
         if needs_framework and item.path.stem not in QUICK_WITH_A_FRAMEWORK:
             item.add_marker("slow")

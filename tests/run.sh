@@ -6,6 +6,7 @@ set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/../scripts/environment.sh"
 cd "$ROOT"
 need test
+need trainers
 need_eole || echo "So Eole's tests will be skipped." >&2
 
 older=(3.4.3 3.1.1 3.0.4 2.3.0 1.2.0)

@@ -21,7 +21,7 @@ def steps(member: Member) -> pd.DataFrame:
     columns: dict[str, pd.Series] = {}
     for label, column, count in (
         ("loss", "loss", _STEPS_BY_LOSS),
-        ("gradient norm", "grad_norm", _STEPS_BY_NORM),
+        ("norm", "grad_norm", _STEPS_BY_NORM),
     ):
         values = member.step_values(column).fillna(np.inf)
         if len(values):
@@ -72,7 +72,7 @@ def why_no_lines(member: Member) -> str:
 
 
 def _header(member: Member) -> list[str]:
-    return [noun(member), "tokens", "loss per token", "corpus"]
+    return [noun(member), "tokens", "loss per token", "corpus and files"]
 
 
 def _cells(lines: pd.DataFrame) -> list[list[str]]:

@@ -31,7 +31,7 @@ def test_a_transformers_rate_that_is_too_high(project, rate, is_too_high):
     project.train(**keys, log_all=True, gradlog_every=20)
     found = rules(project)
     if is_too_high:
-        assert {"attention_saturated", "activations_growing"} <= set(found)
+        assert "attention_saturated" in found
         assert "learning rate" in project.run().verdict()
         assert len(problems(project.run().findings())) == 1
     else:

@@ -41,17 +41,18 @@ def test_the_examples_learn_and_give_no_finding(tmp_path, config, run, loss_fall
     loss = record.steps()["loss"]
     assert loss[-20:].mean() < loss_falls_to * loss[0]
     assert record.findings() == []
-    assert "Findings: none" in output
+    assert output.lstrip().startswith("No problem found")
     assert list(Path(output.split("--logdir ")[1].split("\n")[0]).rglob("*tfevents*"))
     assert output.splitlines()[-1].startswith(f"Wrote {record.path / 'report.html'}")
     if config == "demo":  # It takes too long to train again for a test of its own.
+        assert len(output.split("For TensorBoard")[0].splitlines()) <= 50
         assert_the_years_digits_draw_on_the_year(tmp_path / "runs")
 
 
 def assert_the_years_digits_draw_on_the_year(runs):
     lines = [(runs / f"dates/{side}-val.txt").read_text().splitlines() for side in ("src", "tgt")]
     (checkpoint,) = (runs / "demo").glob("model_step_800.pt")
-    traced = trace(checkpoint, *(own[:50] for own in lines), attribute="saliency")
+    traced = trace(checkpoint, *(side[:50] for side in lines), attribute="saliency")
     hits = []
     for sentence in traced.sentences:
         year = dates.year_in_words(int("".join(sentence.tgt[:4]))).split()

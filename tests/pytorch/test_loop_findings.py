@@ -90,6 +90,21 @@ def test_a_rate_that_decays_away_is_named_and_an_ordinary_decay_is_not(tmp_path)
     assert train(tmp_path / "b", 60, decay=0.95).findings() == []
 
 
+@pytest.mark.parametrize(("growth", "fires"), [(1.3, True), (1.02, False)])
+def test_a_layers_output_that_keeps_growing(tmp_path, growth, fires):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 4))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with watch(model, optimizer, log_all=True, gradlog_state_every=2, gradlog_dir=tmp_path):
+        for _ in range(50):
+            optimizer.zero_grad()
+            model(torch.randn(8, 4)).square().mean().backward()
+            optimizer.step()
+            model[0].weight.data *= growth
+    found = [f.name for f in open_run(tmp_path).findings() if f.rule == "activations_growing"]
+    assert found == (["0"] if fires else [])
+
+
 def told(folder, losses, validation=(), rates=None):
     """The findings of a loop with these losses, and with an accuracy every 10 steps."""
     model, scores = nn.Linear(1, 1, bias=False), iter(validation)

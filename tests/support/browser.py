@@ -7,7 +7,9 @@ from contextlib import contextmanager
 
 import pytest
 from selenium import webdriver
+from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.support.select import Select
+from selenium.webdriver.support.wait import WebDriverWait
 
 
 class Page:
@@ -20,6 +22,30 @@ class Page:
         self.driver.get("about:blank")
         self.driver.get_log("performance")
         self.driver.get(path.resolve().as_uri())
+
+    def report(self, workspace, *arguments, width=1366):
+        """Runs `onmt-gradlog report`, by default on `model_gradlog`, and opens its page."""
+        workspace.command("report", *(arguments or ["model_gradlog"]), "-output", "page.html")
+        self.open(workspace / "page.html", width)
+
+    def find(self, selector):
+        return self.driver.find_element("css selector", selector)
+
+    def wait_until(self, condition):
+        return WebDriverWait(self.driver, 20, poll_frequency=0.05).until(lambda _: condition())
+
+    def click_at(self, selector, times=1):
+        """With the mouse, in the middle of what is drawn there."""
+        element = self.find(selector)
+        self.driver.execute_script("arguments[0].scrollIntoView({block: 'center'})", element)
+        actions = ActionChains(self.driver, duration=0).move_to_element(element).pause(0.2)
+        (actions.double_click() if times == 2 else actions.click()).perform()
+
+    def values_of(self, chart):
+        """Opens the table under a chart with the keyboard, and returns its cells."""
+        figure = f"figure:has(#{chart})"
+        self.find(f"{figure} summary").send_keys(Keys.ENTER)
+        return self.wait_until(lambda: self.texts(f"{figure} td"))
 
     def assert_quiet(self):
         assert [e for e in self.driver.get_log("browser") if e["level"] == "SEVERE"] == []

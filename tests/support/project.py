@@ -54,7 +54,7 @@ _CORE_MODELS = ("bilstm-bridge", "bigru-fused", "copy", "cnn", "transformer", "l
 def models(*names):
     """Parameters for a test; the older releases run a spread of them."""
     return [
-        pytest.param(name, marks=[pytest.mark.core] * (name in _CORE_MODELS))
+        pytest.param(name, marks=pytest.mark.core if name in _CORE_MODELS else ())
         for name in names or MODELS
     ]
 

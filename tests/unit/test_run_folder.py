@@ -21,6 +21,7 @@ from tests.support.workspace import ROOT
 
 FIXTURE = ROOT / "tests/fixtures/format-1"
 FIXTURE_2 = ROOT / "tests/fixtures/format-2"
+FIXTURE_3 = ROOT / "tests/fixtures/format-3"
 FIRST, SECOND = "launch-0001-step-1", "launch-0002-step-3"
 
 
@@ -61,9 +62,10 @@ def test_format_1_opens_whole(workspace):
 
 
 @pytest.mark.core
-def test_format_2_opens_whole(workspace):
-    """Never regenerate this one either."""
-    run = open_run(FIXTURE_2)
+@pytest.mark.parametrize("fixture", [FIXTURE_2, FIXTURE_3], ids=lambda path: path.name)
+def test_formats_2_and_3_open_whole(workspace, fixture):
+    """Never regenerate these either."""
+    run = open_run(fixture)
     assert run.steps()["skipped"].tolist() == [False, True, False, False]
     assert run.validation().query("metric == 'accuracy'")["step"].tolist() == [2, 4]
     assert (run.info["framework"], run.info["config"]["seed"]) == ("OpenNMT-py", 7)
@@ -82,6 +84,16 @@ def test_format_2_opens_whole(workspace):
         assert run.flow(step, "encoder").query("lag == 0")["sentences"].tolist() == [3, 3]
 
 
+def test_format_3_has_the_loss_of_each_line_and_the_activations():
+    run = open_run(FIXTURE_3)
+    lines = run.lines()
+    summed = (lines["loss"] * lines["tokens"]).groupby(lines["step"]).sum()
+    steps = run.steps().set_index("step")
+    assert summed.tolist() == pytest.approx((steps["loss"] * steps["tokens"]).tolist(), rel=1e-5)
+    assert run.scalars("activation", "generator", "log_z")["step"].tolist() == [1, 3]
+    assert run.verdict().startswith("Values became NaN or infinite at step 2")
+
+
 def test_the_layers_of_format_1_come_from_what_it_recorded():
     run = open_run(FIXTURE)
     layers = run.scalars("grad", stat="norm", level="layer").query("step == 1")
@@ -92,7 +104,7 @@ def test_the_layers_of_format_1_come_from_what_it_recorded():
     )
 
 
-@pytest.mark.parametrize("fixture", [FIXTURE, FIXTURE_2], ids=["format-1", "format-2"])
+@pytest.mark.parametrize("fixture", [FIXTURE, FIXTURE_2, FIXTURE_3], ids=lambda path: path.name)
 def test_a_released_folder_can_be_continued(fixture, tmp_path):
     folder = shutil.copytree(fixture, tmp_path / "run")
     model = torch.nn.Linear(1, 1)
@@ -132,7 +144,7 @@ def everything_in(path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fixture", [FIXTURE, FIXTURE_2], ids=["format-1", "format-2"])
+@pytest.mark.parametrize("fixture", [FIXTURE, FIXTURE_2, FIXTURE_3], ids=lambda path: path.name)
 def test_any_cut_or_garbled_file_gives_what_is_intact_or_our_error(fixture, tmp_path):
     folder, generator = shutil.copytree(fixture, tmp_path / "run"), random.Random(0)
     for file in [folder / "manifest.json", *sorted((folder / FIRST).rglob("*.*"))]:
