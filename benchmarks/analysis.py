@@ -67,7 +67,7 @@ def _row(title: str, *actions: Callable[[], object]) -> list[str]:
         start = time.perf_counter()
         action()
         seconds.append(time.perf_counter() - start)
-    return [title, *(f"{own:.1f}" for own in seconds), f"{seconds[0] / seconds[1]:.2f}"]
+    return [title, *(f"{taken:.1f}" for taken in seconds), f"{seconds[0] / seconds[1]:.2f}"]
 
 
 def _checkpoint(workload: Workload, model: str) -> str:

@@ -29,7 +29,7 @@ DEFAULT_STEPS = {"plain": (7, 0.99), "statistics": (100, 0.009), "everything": (
 
 class Timing(NamedTuple):
     whole: float
-    own: float
+    attributed: float
     rnn: float
     background: float
 

@@ -100,18 +100,19 @@ def test_layers_partition_the_parameters_and_groups_are_the_same_everywhere(proj
     ]
     tensors, expected = dict(run.tensors(1)), {}
     for kind in ("grad", "update", "weight"):
-        own = {
+        tensors = {
             key.removeprefix(f"{kind}/"): t
             for key, t in tensors.items()
             if key.startswith(f"{kind}/")
         }
         members = {
-            layer: [n for n in own if re.search(patterns[layer], n)]
+            layer: [n for n in tensors if re.search(patterns[layer], n)]
             for layer in [*names, *layers, "generator"]
         }
-        assert sorted(name for part in members.values() for name in part) == sorted(own)
+        assert sorted(name for part in members.values() for name in part) == sorted(tensors)
         expected[kind] = {
-            k: torch.cat([own[n].flatten() for n in v]).norm().item() for k, v in members.items()
+            k: torch.cat([settings[n].flatten() for n in v]).norm().item()
+            for k, v in members.items()
         }
         found = run.scalars(kind, stat="norm", level="layer").set_index("name")["value"].to_dict()
         assert found == pytest.approx(expected[kind], rel=1e-5)
@@ -145,8 +146,8 @@ def test_a_resume_continues_the_folder_and_validation_is_stocks(project):
     for metric in ("accuracy", "perplexity"):
         logged = [
             float(x.split()[-1])
-            for own in (first, second)
-            for x in own.lines(f"Validation {metric}:")
+            for record in (first, second)
+            for x in record.lines(f"Validation {metric}:")
         ]
         found = run.validation().query("metric == @metric")
         assert found["step"].tolist() == [2, 4, 6, 8]
@@ -201,8 +202,8 @@ def test_trace_is_the_same_alone_and_among_others_and_score_is_validation(projec
     valid = project.write_corpus("valid", list(zip(sources, targets or sources, strict=True)))
     corpora = {"train": {"path_src": "train.src", "path_tgt": "train.tgt"}, "valid": valid}
     data = {
-        name: {k: v for k, v in own.items() if targets or k != "path_tgt"}
-        for name, own in corpora.items()
+        name: {k: v for k, v in of_corpus.items() if targets or k != "path_tgt"}
+        for name, of_corpus in corpora.items()
     }
     keys = project.MODELS[model] | {"data": data, "valid_steps": 3, "valid_batch_size": 1}
     (logged,) = project.stock(name="model", **keys).lines("Validation perplexity")
@@ -240,7 +241,7 @@ def test_several_checkpoints_give_a_step_each(project):
 @pytest.mark.parametrize(("workers", "ranks"), [(0, 1), (2, 1), (3, 1), (2, 2)])
 def test_every_origin_points_at_the_text_that_was_trained(project, workers, ranks):
     pairs = {"first": sentence_pairs(37, seed=2), "second": sentence_pairs(23, seed=3)}
-    data = {name: project.write_corpus(name, own) for name, own in pairs.items()}
+    data = {name: project.write_corpus(name, of_corpus) for name, of_corpus in pairs.items()}
     keys = {
         "data": data,
         "num_workers": workers,

@@ -212,8 +212,8 @@ def test_the_manuals_install_leaves_an_environments_torch_and_numpy_alone(tmp_pa
         )
 
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"], check=True)
-    (own,) = (tmp_path / "venv/lib").glob("*/site-packages")
-    (own / "theirs.pth").write_text(torch.__path__[0].removesuffix("torch"))
+    (packages,) = (tmp_path / "venv/lib").glob("*/site-packages")
+    (packages / "theirs.pth").write_text(torch.__path__[0].removesuffix("torch"))
     (tmp_path / "clone").mkdir()
     run(f"cp -r {ROOT}/{{onmt_gradlog,patches,requirements,pyproject.toml,README.md,LICENSE}} .")
     run(
@@ -223,7 +223,7 @@ def test_the_manuals_install_leaves_an_environments_torch_and_numpy_alone(tmp_pa
         .split("```")[1]
         .removeprefix("sh")
     )
-    added = {path.name.split("-")[0].lower() for path in own.glob("*.dist-info")}
+    added = {path.name.split("-")[0].lower() for path in packages.glob("*.dist-info")}
     assert "onmt_gradlog" in added
     assert not added & {"torch", "numpy", "opennmt_py"}
     assert "-log_hidden_states" in run("cd ..; eole-train-gradlog -h")

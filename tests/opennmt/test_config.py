@@ -229,7 +229,7 @@ def test_we_warn_exactly_when_this_release_crashes(project, words):
         keys = keys | {"train_from": "stock_step_3.pt", "train_steps": 4}
     result = project.train(**keys, expect=None)
     warnings = result.lines("is known to crash here")
-    assert [words in warning for warning in warnings] == [True] * (result.code != 0)
+    assert [words in warning for warning in warnings] == ([True] if result.code else [])
 
 
 def test_a_blank_token_in_the_vocabulary_is_passed_over(project):

@@ -107,7 +107,7 @@ def test_a_nan_names_its_line(project, precision, exit_code):
     torch.save(saved, project / "spoilt.pt")
     keys = {"train_from": "spoilt.pt", "reset_optim": "all", "override_opts": True}
     run = train(project, "model", exit_code, train_steps=14, **keys, **precision)
-    finding = next(own for own in run.findings() if own.rule == "nonfinite")
+    finding = next(found for found in run.findings() if found.rule == "nonfinite")
     assert [line.line for line in finding.lines] == [21]
 
 

@@ -28,9 +28,9 @@ EDITS = """
 import torch
 
 def noise(grads, context):
-    own = torch.Generator().manual_seed(torch.distributed.get_rank())
+    of_rank = torch.Generator().manual_seed(torch.distributed.get_rank())
     for grad in grads.values():
-        grad += 0.01 * torch.randn(grad.shape, generator=own)
+        grad += 0.01 * torch.randn(grad.shape, generator=of_rank)
 
 def fail(grads, context):
     assert context.step < 2 or torch.distributed.get_rank() == 0, "only here"

@@ -33,7 +33,8 @@ def test_lstmvis_export(project):
             "path": "encoder.l1_reverse.c",
             "transform": "none",
         } in about["states"]["types"]
-        for own in about["states"]["types"]:
+        for state_type in about["states"]["types"]:
             np.testing.assert_array_equal(
-                file[own["path"]], torch.cat([s.states[own["path"]] for s in sentences])
+                file[state_type["path"]],
+                torch.cat([s.states[state_type["path"]] for s in sentences]),
             )

@@ -93,8 +93,8 @@ def test_trace_and_score_there(project, model):
     def results(device):
         traced = trace(project.path(), *lines, flow=True, attribute="saliency", device=device)
         frames = [
-            score(project.path(), *lines, own, explain=lines, device=device)
-            for own in (False, True)
+            score(project.path(), *lines, grad_norm, explain=lines, device=device)
+            for grad_norm in (False, True)
         ]
         tables = [traced.encoder_flow[["norm"]], *(frame.iloc[:, 3:] for frame in frames)]
         return (

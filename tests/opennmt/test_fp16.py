@@ -30,7 +30,7 @@ def test_an_overflow_passes_its_sample_on_and_training_is_stocks(project, model)
     assert run.scalars()["step"].unique().tolist() == run.state_steps == [first] != [1]
     norm = run.scalars("grad", "model", "norm")["value"].item()
     assert norm == pytest.approx(full.steps()["grad_norm"][first - 1], rel=0.02)
-    found, expected = (own.sentences(first)[0].states["encoder.l0.dh"] for own in (run, full))
+    found, expected = (record.sentences(first)[0].states["encoder.l0.dh"] for record in (run, full))
     assert (found - expected).norm() < 0.05 * expected.norm()
     assert run.findings() == []
     assert "nan" not in project.command("show", run.path).log.replace(str(run.path), "")

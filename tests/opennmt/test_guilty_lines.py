@@ -36,8 +36,10 @@ def each_sentences_gradient(trainer):
         ):
             target = torch.full_like(batch["tgt"], loss.padding_idx)
             target[row] = batch["tgt"][row]
-            own = plain(batch | {"tgt": target}, *outputs, **chunk)[0]
-            parts = torch.autograd.grad(own, parameters, retain_graph=True, materialize_grads=True)
+            of_row = plain(batch | {"tgt": target}, *outputs, **chunk)[0]
+            parts = torch.autograd.grad(
+                of_row, parameters, retain_graph=True, materialize_grads=True
+            )
             text = tuple(batch["src"][row, : batch["srclen"][row], 0].tolist())
             found[text, int(line)] = torch.cat([part.flatten() for part in parts]).double()
             torch.save(
@@ -51,11 +53,11 @@ def each_sentences_gradient(trainer):
 
 def assert_shares(project, tolerance=1e-5):
     files = project.folder.glob("gradients-*.pt")
-    gradients = {key: own for path in files for key, own in torch.load(path).items()}
+    gradients = {key: gradient for path in files for key, gradient in torch.load(path).items()}
     whole, words = sum(gradients.values()), project.checkpoint()["vocab"]["src"]
     expected = {
-        " ".join(words[i] for i in ids): (own @ whole / (whole @ whole)).item()
-        for (ids, _), own in gradients.items()
+        " ".join(words[i] for i in ids): (gradient @ whole / (whole @ whole)).item()
+        for (ids, _), gradient in gradients.items()
     }
     (finding,) = [finding for finding in project.run().findings() if finding.rule == "spike"]
     found = {project.pairs[line - 1][0]: share for _, line, share in finding.lines}
@@ -162,7 +164,7 @@ def test_every_release_gives_the_origins_that_it_has(project, corpora):
     result = project.train(**EVERY_STEP, data=data, prepare=forked_workers, **workers)
     lacks_corpus = corpora > 1 and (2,) <= VERSION < (3, 4)
     assert len(result.lines("but not its corpus")) == lacks_corpus
-    for sentence in (own for step in (1, 2, 3) for own in project.run().sentences(step)):
+    for sentence in (one for step in (1, 2, 3) for one in project.run().sentences(step)):
         corpus, line = sentence.origin
         assert corpus is None if lacks_corpus else corpus in data
         assert project.pairs[line - 1][0] == " ".join(sentence.src)

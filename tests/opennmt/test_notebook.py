@@ -17,7 +17,7 @@ def test_the_api_is_kind_to_a_notebook(project):
     assert repr(run).endswith("model_gradlog', steps 1 to 3>")
     assert "corpus_1, line" in repr(run.sentences(1)[0])
     assert all(
-        len(repr(own)) < 200 for own in (run.sentences(1), run.tensors(1), traced.sentences[0])
+        len(repr(shown)) < 200 for shown in (run.sentences(1), run.tensors(1), traced.sentences[0])
     )
     assert set(run.scalars("grad", ["encoder", "*.bias"])["name"]) == {"encoder", "generator.bias"}
     for wrong, cure in (

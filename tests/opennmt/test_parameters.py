@@ -242,7 +242,8 @@ def test_tensorboard_holds_what_open_run_does(project):
     steps, ratio = run.steps(), run.scalars("update", "model", "ratio")["value"]
     overview = {name: steps[name] for name in ("loss", "grad_norm", "learning_rate", "clip_factor")}
     overview = {
-        f"0_overview/{name}": own for name, own in (overview | {"update_ratio": ratio}).items()
+        f"0_overview/{name}": values
+        for name, values in (overview | {"update_ratio": ratio}).items()
     }
     assert set(board.Tags()["scalars"]) == {*tags, *overview}
     for tag, values in overview.items():

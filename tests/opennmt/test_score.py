@@ -35,8 +35,8 @@ def test_every_column_equals_a_plain_backward_pass(project, model):
     losses, gradients = zip(*(plain.loss_and_gradient(*pair) for pair in PAIRS), strict=True)
     gradients = torch.stack(gradients)
     wrong, right = (
-        sum(plain.loss_and_gradient(*p)[1] for p in zip(EXPLAINED[0], own, strict=True))
-        for own in EXPLAINED[1:]
+        sum(plain.loss_and_gradient(*p)[1] for p in zip(EXPLAINED[0], outputs, strict=True))
+        for outputs in EXPLAINED[1:]
     )
 
     frame = score(project.path(), *lines, grad_norm=True, explain=EXPLAINED)
@@ -82,9 +82,10 @@ def test_the_command_scores_each_training_corpus(project, config):
 
     web = [("a \x1b[2J", "J " * 9), *project.pairs[:20]]
     gradients = [
-        torch.stack([plain.loss_and_gradient(*pair)[1] for pair in own]) for own in (PAIRS, web)
+        torch.stack([plain.loss_and_gradient(*pair)[1] for pair in corpus])
+        for corpus in (PAIRS, web)
     ]
-    cosine = torch.cosine_similarity(*(own.sum(dim=0) for own in gradients), dim=0)
+    cosine = torch.cosine_similarity(*(of_corpus.sum(dim=0) for of_corpus in gradients), dim=0)
     assert result.lines(f"{cosine:.3f}  clean and =web")
     assert result.lines(f"Noise scale: {noise_scale(torch.cat(gradients)):.1f} sentences")
     worst = [line.split()[:4] for line in result.lines(" => ")]
@@ -175,8 +176,8 @@ def test_an_interrupted_job_leaves_no_table(project, config, sent, code):
         prepare=interrupt,
         expect=code,
     )
-    assert [path.name for path in project.folder.glob("scores*")] == ["scores.tsv.partial"] * (
-        code < 0
+    assert [path.name for path in project.folder.glob("scores*")] == (
+        ["scores.tsv.partial"] if code < 0 else []
     )
 
 

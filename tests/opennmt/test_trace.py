@@ -44,7 +44,9 @@ def test_alone_or_shuffled_and_against_a_plain_backward(project, model):
     project.stock(name="model", **MODELS[model])
     path = project / "model_step_3.pt"
     targets = SOURCES if model == "language-model" else TARGETS
-    start = ["<s>" if VERSION >= (3,) else "<unk>"] * (model == "language-model")
+    start = []
+    if model == "language-model":
+        start = ["<s>" if VERSION >= (3,) else "<unk>"]
     order = random.Random(0).sample(range(9), 9)
     traced = trace(path, [SOURCES[i] for i in order], [targets[i] for i in order])
     for line, (index, sentence) in enumerate(zip(order, traced.sentences, strict=True), 1):

@@ -100,7 +100,7 @@ def test_a_compiled_model_and_a_compiled_step(options):
         return graph
 
     net = Net()
-    model, twin = (torch.compile(own, backend=backend) for own in (net, copy.deepcopy(net)))
+    model, twin = (torch.compile(module, backend=backend) for module in (net, copy.deepcopy(net)))
     optimizer, plain = sgd(model), sgd(twin)
     with watch(model, optimizer, **options, log_hidden_states=True, gradlog_state_every=3):
         optimizer.step = torch.compile(optimizer.step, backend=backend)
@@ -166,7 +166,8 @@ def test_layers_partition_the_parameters(options):
         "1": model[1].parameters(),
     }
     expected = {
-        k: torch.cat([p.grad.flatten() for p in own]).norm().item() for k, own in members.items()
+        k: torch.cat([p.grad.flatten() for p in parameters]).norm().item()
+        for k, parameters in members.items()
     }
     assert dict(zip(found["name"], found["value"], strict=True)) == pytest.approx(expected)
 

@@ -62,7 +62,7 @@ def assert_exact(model, loss, folder, name="model", lengths=None):
 
 def score(*tensors):
     """A loss that weighs every value differently."""
-    parts = [part for own in tensors for part in (own if isinstance(own, tuple) else [own])]
+    parts = [part for item in tensors for part in (item if isinstance(item, tuple) else [item])]
     return sum(
         (part * torch.arange(part.numel()).view(part.shape).cos().to(part)).sum() for part in parts
     )

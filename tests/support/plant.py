@@ -180,9 +180,9 @@ def gloo_ranks(rendezvous=None):
             )
 
     join, place = distributed.init_process_group, os.path.abspath(rendezvous or str(uuid.uuid4()))
-    own = {"init_method": f"file://{place}", "backend": "gloo", "device_id": None}
+    settings = {"init_method": f"file://{place}", "backend": "gloo", "device_id": None}
     distributed.init_process_group = lambda **k: join(
-        **k | {key: v for key, v in own.items() if v or key in k}
+        **k | {key: v for key, v in settings.items() if v or key in k}
     )
 
 
