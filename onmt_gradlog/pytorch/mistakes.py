@@ -67,9 +67,8 @@ def _look(tensors: list[Tensor]) -> list[list[float]]:
 class IdleOptimizer:
     """Warns when the loop trains on without the optimizer that we watch, so nothing is recorded."""
 
-    def __init__(self, optimizer: Optimizer, parameters: Parameters) -> None:
+    def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
-        self._parameters = parameters
         self._has_stepped = False
         self._is_quiet = True  # Until it is attached, and again after its one warning.
         self._losses_since_step = 0
@@ -104,7 +103,7 @@ class IdleOptimizer:
     def _any_step(self, optimizer: Optimizer, *args: object) -> None:
         if optimizer.param_groups is self._optimizer.param_groups or optimizer in self._companions:
             return
-        ours = set(map(id, self._parameters.held()))
+        ours = {id(p) for group in self._optimizer.param_groups for p in group["params"]}
         if any(id(p) in ours for group in optimizer.param_groups for p in group["params"]):
             self._rivals[optimizer] = self._rivals.get(optimizer, 0) + 1
             if self._rivals[optimizer] == RIVAL_STEPS:

@@ -93,7 +93,7 @@ class Watcher(ContextDecorator):
         self._loop = loop = LoopRecorder(model, optimizer, trainer, options, "gradlog", first_step)
         self._losses: list[float] = []
         self._own_clipping = OwnClipping("pass max_grad_norm to watch")
-        self._idle = IdleOptimizer(optimizer, loop.parameters)
+        self._idle = IdleOptimizer(optimizer)
         if loop.is_active:
             loop.undo.enter_context(self._idle.attached())
         if loop.is_active or max_norm > 0:

@@ -142,7 +142,7 @@ class Recorder:
 
     def validated(self, step: int, metrics: Mapping[str, float]) -> None:
         self.write("validation", lambda writer: writer.write_validation(step, metrics))
-        self._run.validations.add(step, metrics)
+        self.boundary.attempt("past validations", lambda: self._run.validations.add(step, metrics))
         self.notice(step, Validation(metrics))
 
     def write(self, what: str, action: Callable[[RunWriter], object]) -> None:
