@@ -15,21 +15,11 @@ import torch
 from ..datatypes.states import Origin
 from ..errors import UsageError
 from ..util.shadow import shadow
+from .allow_list import SHARDS, classes_at
 from .generation import RETIRED_KEYS, SIZE_KEYS, Fields, Generation, Pipeline
-from .generation_2 import Generation2, classes_at
+from .generation_2 import Generation2
 
 _FEATURE_MARK = "￨"
-_PICKLED = (
-    "torchtext.data.example:Example",
-    "onmt.inputters.dataset_base:Dataset",
-    "onmt.inputters.text_dataset:text_sort_key",
-    "onmt.inputters.image_dataset:batch_img",
-    "onmt.inputters.image_dataset:img_sort_key",
-    "onmt.inputters.audio_dataset:AudioSeqField",
-    "onmt.inputters.audio_dataset:audio_sort_key",
-    "onmt.inputters.vec_dataset:VecSeqField",
-    "onmt.inputters.vec_dataset:vec_sort_key",
-)
 
 
 class Generation1(Generation2):
@@ -110,7 +100,7 @@ class Generation1(Generation2):
         return torch.load(path, map_location="cpu")
 
     def checkpoint_classes(self) -> list[Any]:
-        return [*super().checkpoint_classes(), *classes_at(_PICKLED)]
+        return [*super().checkpoint_classes(), *classes_at(SHARDS)]
 
     def checkpoint_vocabularies(self, checkpoint: dict[str, Any]) -> Any:
         inputter, opt = import_module("onmt.inputters.inputter"), checkpoint["opt"]

@@ -8,21 +8,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from .allow_list import FIELDS, classes_at
 from .generation import RETIRED_KEYS, SIZE_KEYS, Fields, Generation, numbered, refuse_feature_files
-
-_PICKLED = (
-    "functools:partial",
-    "collections:Counter",
-    "torchtext.vocab:Vocab",
-    "torchtext.data.field:Field",
-    "torchtext.data.field:RawField",
-    "torchtext.data.utils:_split_tokenizer",
-    "onmt.inputters.inputter:AlignField",
-    "onmt.inputters.inputter:make_src",
-    "onmt.inputters.inputter:make_tgt",
-    "onmt.inputters.text_dataset:TextMultiField",
-    "onmt.inputters.text_dataset:_feature_tokenize",
-)
 
 
 class Generation2(Generation):
@@ -72,7 +59,7 @@ class Generation2(Generation):
         return line, None
 
     def checkpoint_classes(self) -> list[Any]:
-        return [Namespace, *classes_at(_PICKLED)]
+        return [Namespace, *classes_at(FIELDS)]
 
     def checkpoint_vocabularies(self, checkpoint: dict[str, Any]) -> Any:
         return checkpoint["vocab"]
@@ -80,13 +67,3 @@ class Generation2(Generation):
     def training_loss(self, opt: Namespace, model: nn.Module, vocabs: Any) -> nn.Module:
         build = import_module("onmt.utils.loss").build_loss_compute
         return build(model, vocabs["tgt"].base_field, opt)
-
-
-def classes_at(places: Sequence[str]) -> list[Any]:
-    """Each place is "module:name". Not every release of a generation has them all."""
-    found = []
-    for place in places:
-        module, name = place.split(":")
-        if hasattr(import_module(module), name):
-            found.append(getattr(import_module(module), name))
-    return found

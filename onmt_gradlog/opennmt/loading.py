@@ -18,12 +18,12 @@ from ..errors import UsageError
 from ..util.messages import listed
 from . import release
 from .adapter import OpenNMTAdapter, other_input
+from .allow_list import allow
 from .installed import GENERATION
 
 
 def allow_opennmt_classes() -> None:
-    if hasattr(torch.serialization, "add_safe_globals"):  # Older torch has no allow-list.
-        torch.serialization.add_safe_globals(GENERATION.checkpoint_classes())
+    allow(GENERATION.checkpoint_classes())
 
 
 def read(path: str, load: Callable[[str], Any] = GENERATION.read_checkpoint) -> dict[str, Any]:

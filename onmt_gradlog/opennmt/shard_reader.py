@@ -14,7 +14,7 @@ from torchtext.data import RawField
 
 from ..datatypes.states import Origin
 from ..util.messages import logger
-from .loading import allow_opennmt_classes
+from .allow_list import FIELDS, SHARDS, allow, classes_at
 
 _ORIGINS = "gradlog_origins"
 
@@ -32,7 +32,7 @@ class ShardReader(DatasetLazyIter):
             self.fields = {**self.fields, _ORIGINS: RawField()}
 
     def _iter_dataset(self, path: str) -> Iterator[Any]:
-        allow_opennmt_classes()
+        allow(classes_at(FIELDS + SHARDS))
         start = None
         for item in super()._iter_dataset(path):
             if self.is_train:
