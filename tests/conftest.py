@@ -19,13 +19,16 @@ def workspace(tmp_path):
     return Workspace(tmp_path)
 
 
-# Most tests that train with a framework are slow. These few files still cross the whole product.
-QUICK_WITH_A_FRAMEWORK = {"test_unchanged", "test_nonfinite", "test_score", "test_fp16"}
+# `tests/run.sh` leaves out these files of tests/opennmt, and `.ci/run` runs them.
+SLOW_FILES = {
+    *("test_bad_days", "test_comparisons", "test_decoding", "test_distributed", "test_edits"),
+    *("test_examples", "test_far_device", "test_forks", "test_guilty_lines", "test_our_failures"),
+    *("test_report", "test_resumes"),
+}
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        needs_framework = item.path.parent.name not in ("unit", "pytorch", "report")
-        if needs_framework and item.path.stem not in QUICK_WITH_A_FRAMEWORK:
+        if item.path.parent.name == "opennmt" and item.path.stem in SLOW_FILES:
             item.add_marker("slow")

@@ -1,11 +1,17 @@
 #!/usr/bin/env bash
-# tests/run.sh            every test on OpenNMT-py 3.5.1, then the core ones on each older release
-# tests/run.sh ARGS...    pytest with these arguments, on 3.5.1; -m "not slow" is the quick run
+# tests/run.sh            the usual tests, with torch alone and on OpenNMT-py 3.5.1
+# tests/run.sh --all      also the slow ones, the other trainers, and older OpenNMT-py releases
+# tests/run.sh ARGS...    pytest with these arguments
 set -euo pipefail
 # shellcheck source=scripts/environment.sh
 source "$(dirname "${BASH_SOURCE[0]}")/../scripts/environment.sh"
 cd "$ROOT"
 need test
+in_parallel=(python -m pytest -q -n auto --maxprocesses 8 --dist worksteal)
+if [[ $# -eq 0 ]]; then
+    exec "${in_parallel[@]}" -m "not slow" tests/{unit,pytorch,report,opennmt}
+fi
+
 need trainers
 need_eole || echo "So Eole's tests will be skipped." >&2
 
@@ -19,10 +25,10 @@ for release in "${older[@]}"; do
         pip_install --no-deps --upgrade --target "$GRADLOG_RELEASES/$release" "${packages[@]}"
 done
 
-if [[ $# -gt 0 ]]; then
+if [[ $1 != --all ]]; then
     exec python -m pytest "$@"
 fi
-python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+"${in_parallel[@]}"
 
 # One process for each release, side by side: every further one would import torch again.
 core_tests() {

@@ -111,7 +111,7 @@ def test_layers_partition_the_parameters_and_groups_are_the_same_everywhere(proj
         }
         assert sorted(name for part in members.values() for name in part) == sorted(tensors)
         expected[kind] = {
-            k: torch.cat([settings[n].flatten() for n in v]).norm().item()
+            k: torch.cat([tensors[n].flatten() for n in v]).norm().item()
             for k, v in members.items()
         }
         found = run.scalars(kind, stat="norm", level="layer").set_index("name")["value"].to_dict()

@@ -194,7 +194,7 @@ def test_an_eole_run_compares_with_an_opennmt_run(project):
     opennmt.train(name="onmt", **SWITCHES, **PROBES, valid_steps=3)
     shown = project.command("show", "eole_gradlog", "onmt_gradlog")
     assert shown.lines("framework")[0].split() == ["framework", "Eole", "OpenNMT-py"]
-    assert shown.lines("learning_rate ")[0].split() == ["learning_rate", "0.5", "1.0"]
+    assert shown.lines("learning_rate ")[0].split() == ["learning_rate", "0.5", "1"]
     assert all("-" not in line.split() for line in shown.lines("  decoder.l1"))
     assert project.command("report", "eole_gradlog", "onmt_gradlog", "-output", "both.html").lines(
         "Wrote"

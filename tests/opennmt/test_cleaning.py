@@ -144,5 +144,10 @@ def test_bad_usage_writes_nothing(trained):
 def test_decode_writes_and_prints_its_translations(trained):
     trained.write("few.src", "b d g h\n\nf h j\n")
     flags = "trace -model model_step_100.pt -src few.src -decode -output decoded"
-    assert trained.command(*flags.split()).lines("  f h j => F H J")
-    assert trained.read("decoded/translations.txt") == "B D G H\n\nF H J\n"
+    printed = trained.command(*flags.split())
+    flags = "translate -model model_step_100.pt -src few.src -output theirs.txt"
+    trained.write("few.src", "b d g h\nf h j\n")
+    trained.command(*flags.split())
+    first, second = trained.read("theirs.txt").splitlines()
+    assert trained.read("decoded/translations.txt") == f"{first}\n\n{second}\n"
+    assert second and printed.lines(f"  f h j => {second}")

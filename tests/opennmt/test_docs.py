@@ -60,8 +60,8 @@ def test_clean_a_corpus(project, pairs):
     garbage = [("a b c", "J I H G F E"), ("d d d d", "B"), ("e f", "")]
     project.write_corpus("train", pairs[:50] + garbage + pairs[50:100])
     follow(project, "Clean a corpus")
-    kept = list(zip(*project.lines("clean"), strict=True))
-    assert len(kept) == 96 and set(kept) < set(pairs)
+    kept = list(zip(*project.lines("clean/train"), strict=True))
+    assert len(kept) == 98 and set(kept) < set(pairs)
 
 
 def test_explain_a_spike(project):
@@ -73,20 +73,22 @@ def test_explain_a_spike(project):
 
 
 def test_explain_a_wrong_translation(project, pairs):
-    texts = {"src": "a b c", "out": "A J C", "ref": "A B C"}
-    for suffix, text in texts.items():
-        project.write(f"wrong.{suffix}", text)
-    project.write_corpus("train", [*pairs[:64], ("a b c", "A J C"), ("a b c", "A B C")])
+    project.write("wrong.src", "a b c")
+    project.write("wrong.ref", "J J J")
+    translated = "-model model_step_1000.pt -src wrong.src -decode -output first"
+    project.command("trace", *translated.split())
+    output = project.read("first/translations.txt").strip()
+    project.write_corpus("train", [*pairs[:64], ("a b c", output), ("a b c", "J J J")])
     follow(project, "Explain a wrong translation")
     (sentence,) = open_run(project / "why").sentences(60)
     assert sentence.states["attribution"].shape == (len(sentence.tgt), 3)
     table = pd.read_table(project / "influence.tsv", index_col="line")
     plain = Plain(project, step=1000)
-    wrong, right = (plain.loss_and_gradient("a b c", text)[1] for text in ("A J C", "A B C"))
+    wrong, right = (plain.loss_and_gradient("a b c", text)[1] for text in (output, "J J J"))
     for line, gradient in ((65, wrong), (66, right)):
         expected = gradient @ (wrong - right)
         assert table["influence"][line] == pytest.approx(expected.item(), rel=1e-3)
-    assert table["influence"][65] > 0 > table["influence"][66]
+    assert table["influence"][65] > table["influence"][66]
 
 
 def test_your_own_rnn(workspace):

@@ -4,12 +4,12 @@ import sys
 
 import pytest
 
-from tests.support import failing
+from tests.support import failing, troubled_loop
 from tests.support.plant import gradient_hook, on_trainer, one_nan, spike_at_step_2, together
 from tests.support.project import MODELS
 from tests.support.workspace import EVERY_STEP, PROBES
 
-PARTS = 4  # Each is a test, so that they can run side by side.
+PARTS = 2  # Each is a test, so that they can run side by side.
 OURS = {**EVERY_STEP, **PROBES, "gradlog_cosines": True, "gradlog_on_nonfinite": "skip"}
 THEIRS = {"train_steps": 4, "valid_steps": 2, "save_checkpoint_steps": 2, "layers": 2}
 # Every model passes through the same code but for these files, which only the other one needs.
@@ -53,6 +53,9 @@ def test_each_function_that_a_step_calls_may_raise(project, model, part):
     project.stock(prepare=on_trainer(drop_update_3), **keys)
     names = called_functions(project, keys)
     assert {name.partition("/")[0] for name in names} == set(failing.FOLDERS)
+    # A plain loop makes those that it calls raise too, in a tenth of the time.
+    of_the_loop = troubled_loop.called_functions(project / "loop")
+    names = [name for name in names if name not in of_the_loop]
     if model == "transformer":
         names = [name for name in names if name.startswith(OF_TRANSFORMERS)]
     failing.our_functions()
