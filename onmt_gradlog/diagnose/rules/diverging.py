@@ -86,6 +86,11 @@ class Diverging(Rule):
                 f"But the weights were already ruined at step {earlier.step:,} ({earlier.rule}). "
                 "Start again from before that step, and "
             )
+        elif self.run.first_finding("misaligned"):
+            cure = (
+                "Pairs that are out of step can cause this, so mend those first. If the model "
+                "still gets worse, "
+            )
         elif self._rate > 1.2 * rate:
             summary = (
                 f"The learning rate rose too high: the model has got worse since step "

@@ -141,6 +141,13 @@ class Spike(Rule):
             )
         rate = ", which points to a learning rate that is too high"
         cure = f"If the loss stays up, {self.advice.smaller_steps()}."
+        # A batch of wrong pairs has no line that stands out, just as after too large a step.
+        stands_out = bool(leaders) and evidence.loss_stands_out(leaders)
+        if self.run.first_finding("misaligned") and not stands_out:
+            return "", (
+                "No single line explains it. Pairs that are out of step can cause such a jump, so "
+                "mend those first."
+            )
         if not leaders:
             return rate, (
                 f"The gradient is spread over all {count:,} {noun}s, which points to the optimizer "
@@ -149,12 +156,12 @@ class Spike(Rule):
         verb = "holds" if len(leaders) == 1 else "hold"
         share = sum(leader.share for leader in leaders)
         held = f"{len(leaders)} of {count:,} {noun}s {verb} {share:.0%} of the gradient"
-        if not evidence.loss_stands_out(leaders) and not leaders[0].tokens:
+        if not stands_out and not leaders[0].tokens:
             return "", (
                 f"{held}. Their own losses are unknown, so the cause can be bad data or a step "
                 f"that was too large. Look at these {noun}s first. {cure}"
             )
-        if not evidence.loss_stands_out(leaders):
+        if not stands_out:
             return rate, (
                 f"{held}, but with an ordinary loss. The model itself amplifies the gradient, "
                 f"which points to the optimizer and not the data. {cure}"
