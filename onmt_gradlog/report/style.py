@@ -21,7 +21,8 @@ ZERO, NOT_FINITE, NOT_RECORDED = "zero", "not finite", "not recorded"
 SPECIAL = {ZERO: "#7dd3fc", NOT_FINITE: "#e11d48", NOT_RECORDED: "#d4d4d8"}
 CHARACTER = 6.5  # Pixels, in a label.
 _MARK_AXES = 10_000  # Their numbers start here, after those of any panel.
-_LOG_TICKS = {"type": "log", "nticks": 8}
+# If it is allowed more ticks, Plotly labels every digit of a decade, and the labels overlap.
+_LOG_TICKS = {"type": "log", "nticks": 5}
 
 
 def figure(data: list[Any], height: Any = 300, min_width: Any = 280, **layout: Any) -> Figure:

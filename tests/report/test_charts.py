@@ -1,5 +1,7 @@
 """The page's charts and tables, in a real browser."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 from torch import nn
@@ -60,11 +62,14 @@ def ticks(page, chart):
     return [float(text) for text in page.texts(f"#{chart} .ytick text")]
 
 
-def test_a_logarithmic_axis_says_so_and_has_ticks(workspace, page):
-    scripted_run(workspace / "model_gradlog", [1.1, 95, 3, 20])
+@pytest.mark.parametrize("highest", [35, 95, 2000, 20_000])
+def test_a_logarithmic_axis_says_so_and_has_readable_ticks(workspace, page, highest):
+    scripted_run(workspace / "model_gradlog", [1.1, highest, 3, 20])
     page.report(workspace)
     assert page.texts("#grad_norm .ytitle") == ["log scale"]
     assert len(ticks(page, "grad_norm")) >= 4
+    tops = sorted(box["top"] for box in page.boxes("#grad_norm .ytick text"))
+    assert min(lower - upper for upper, lower in pairwise(tops)) > 12  # The size of the font.
 
 
 def test_a_diverged_run_flattens_no_other_and_can_be_hidden(workspace, page):
