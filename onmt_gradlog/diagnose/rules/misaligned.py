@@ -130,7 +130,7 @@ class Misaligned(Rule):
         named = self.run.names.corpus(corpus)
         tallies = Tally.of(s.gain for s in suspects), Tally.of(s.gain for s in others)
         if first:
-            first = self._sharpened(corpus, first, others)
+            first = self._sharpened(corpus, suspects, others)
             where = f"from about line {first:,}"
             if math.isfinite(last):
                 where += f" to about line {last:,}"
@@ -151,12 +151,18 @@ class Misaligned(Rule):
             lines=[Suspect(Origin(corpus, first), "")] if first else [],
         )
 
-    def _sharpened(self, corpus: str | None, first: int, others: Sequence[_Sample]) -> int:
-        """Only some lines have a gain, but all have a loss. This finds where the loss jumps."""
+    def _sharpened(
+        self, corpus: str | None, suspects: Sequence[_Sample], others: Sequence[_Sample]
+    ) -> int:
+        """Only some lines have a gain, but all have a loss. This finds where the loss jumps.
+
+        A few unlucky lines can start the range too early, so all of it is searched.
+        """
+        first, last = suspects[0].line, suspects[-1].line
         good = sorted(s.line for s in others if s.corpus == corpus and s.line < first)
         low = good[-min(len(good), 20)]
         table = self.run.lines.table(corpus, since=min(sample.step for sample in self._samples))
-        near = (table["line"] >= low) & (table["line"] <= 2 * first - low)
+        near = (table["line"] >= low) & (table["line"] <= last)
         order = table["line"][near].argsort(kind="stable")
         lines, losses = table["line"][near][order], table["loss"][near][order]
         if len(lines) < FEWEST_LINES:
