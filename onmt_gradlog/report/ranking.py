@@ -45,12 +45,25 @@ def verdict(runs: Comparison) -> str:
             f"{number(spread)} between seeds, but by only {number(gap)} between {best} and "
             f"{second}."
         )
-    has_seeds = any(len(values[label]) > 1 for label in (best, second))
-    caveat = "" if has_seeds or runs.are_traces else ", though from only one seed each"
+    caveat = "" if runs.are_traces else _caveat(runs.families[best], runs.families[second])
     return (
         f"{best} is {'best' if others[1:] else 'better'}: its {measure.name} is "
         f"{number(first_mean)}, against {number(second_mean)} for {second}{caveat}."
     )
+
+
+def _caveat(best: Sequence[Member], second: Sequence[Member]) -> str:
+    """A clause that says why the better runs may not have the better setting."""
+    best_steps, second_steps = (max(map(_last_step, family)) for family in (best, second))
+    if best_steps > second_steps:
+        return f", though it has trained longer: to step {best_steps:,}, against {second_steps:,}"
+    if len(best) == len(second) == 1:
+        return ", though from only one seed each"
+    return ""
+
+
+def _last_step(member: Member) -> int:
+    return int(max(member.steps["step"], default=0))
 
 
 def different_data(runs: Comparison) -> str:
@@ -68,7 +81,7 @@ def results(runs: Comparison) -> pd.DataFrame:
         headings[label] = family[0].label if len(family) == 1 else f"mean of {label}"
     rows: dict[str, dict[str, str]] = {"steps": {}}
     for member in runs.members:
-        rows["steps"][member.label] = f"{max(member.steps['step'], default=0):,}"
+        rows["steps"][member.label] = f"{_last_step(member):,}"
     for measure in _measures(runs):
         row = {m.label: number(v) for m in runs.members if (v := measure.value(m)) is not None}
         for label, family in runs.families.items():

@@ -149,3 +149,11 @@ def test_runs_that_were_scored_on_different_data_are_not_ranked(workspace):
     output = workspace.command("show", *runs)
     assert "scored on different data" in output.log and "(best)" not in output.log
     assert output.lines("data.valid.path_src")[-1].endswith("long/talks.src")
+
+
+def test_a_winner_that_has_trained_longer_is_called_so(workspace):
+    longer = scripted_run(workspace / "longer", [1] * 4, [4, 3, 2, 1])
+    shorter = scripted_run(workspace / "shorter", [1] * 2, [4, 2], lr=0.1)
+    opening = " ".join(workspace.command("show", longer, shorter).log.split())
+    assert opening.startswith("lr: 0 is better")
+    assert "though it has trained longer: to step 4, against 2." in opening
