@@ -46,7 +46,8 @@ def of_trainer(trainer: Any, opt: Namespace) -> TrainerInfo:
 
 def _known(opt: Namespace) -> dict[str, Any]:
     """Only what OpenNMT's parser defines: a config may hold secrets under keys of its own."""
-    known = _keys("train_opts") - {"config", "save_config", "data"}
+    # In 1.x, the training options do not include the model's.
+    known = (_keys("train_opts") | _keys("model_opts")) - {"config", "save_config", "data"}
     config = {key: value for key, value in vars(opt).items() if key in known}
     if isinstance(getattr(opt, "data", None), str) and release.VERSION < (2,):
         config["data"] = opt.data  # The prefix of its shards.

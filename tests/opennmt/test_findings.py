@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from tests.support.plant import gradient_hook, on_model, on_trainer
-from tests.support.project import VERSION
+from tests.support.project import TRANSFORMER, VERSION
 from tests.support.workspace import SWITCHES
 
 WATCHED = {**SWITCHES, "gradlog_state_every": 2, "optim": "adam", "learning_rate": 0.01}
@@ -155,3 +155,11 @@ def test_out_of_memory_in_the_backward_pass_applies_a_part(project):
     updates = project.run().scalars("grad", stat="norm", level="layer").query("step == 2")["name"]
     assert "generator" in set(updates)
     assert "encoder.l0" not in set(updates)
+
+
+@pytest.mark.core
+def test_a_finding_and_the_title_know_the_models_options(project):
+    project.train(log_gradients=True, **TRANSFORMER | {"position_encoding": False})
+    (finding,) = project.run().findings()
+    assert finding.rule == "order_ignored" and "position_encoding" in finding.message
+    assert "Transformer on " in project.command("show", "model_gradlog").lines("Model:")[0]
