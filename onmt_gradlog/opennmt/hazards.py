@@ -2,8 +2,11 @@
 
 from argparse import Namespace
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
+from onmt.decoders import str2dec
+from onmt.encoders import str2enc
 
 from ..errors import UsageError
 from ..nmt.host import TENSOR_PARALLEL
@@ -19,6 +22,21 @@ def refuse_unrecordable(tensor_parallel: bool, own_loss_scaling: bool) -> None:
             "sight; use adam, or switch gradlog off. To resume a fusedadam checkpoint, set "
             "optim: adam, reset_optim: all and override_opts: true"
         )
+
+
+@contextmanager
+def naming_unknown_types(opt: Namespace) -> Iterator[None]:
+    """We wait for OpenNMT's own error, because a fork may build types that its tables lack."""
+    try:
+        yield
+    except KeyError as error:
+        for key, known in (("encoder_type", str2enc), ("decoder_type", str2dec)):
+            value = getattr(opt, key)
+            if error.args == (value,) and value not in known:
+                raise UsageError(
+                    f"{key}: {value!r} is not a known type; choose one of {', '.join(known)}"
+                ) from error
+        raise
 
 
 def known_crashes(opt: Namespace) -> Iterator[str]:

@@ -17,7 +17,7 @@ from ..nmt.processes import adopting_trainer, as_one_rank, exiting_as_ranks_do
 from ..options import NOTHING_ON, Options
 from ..util.messages import logger
 from . import config, release
-from .hazards import known_crashes, refuse_unrecordable
+from .hazards import known_crashes, naming_unknown_types, refuse_unrecordable
 from .inputs import checked_inputs
 from .installed import GENERATION
 from .trainer import adopt
@@ -78,4 +78,5 @@ def _work(
             stack.enter_context(checked_inputs(opt))
         if options.active:
             stack.enter_context(adopting_trainer(train_single, partial(adopt, options)))
+        stack.enter_context(naming_unknown_types(opt))
         single_main(opt, *args, **kwargs)

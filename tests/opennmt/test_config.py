@@ -111,6 +111,13 @@ def test_ignored_keys_are_named_without_their_values_and_change_nothing(project)
     project.assert_same_weights()
 
 
+@pytest.mark.parametrize("key", ["encoder_type", "decoder_type"])
+def test_a_misspelt_model_type_is_told_the_choices(project, key):
+    result = project.train(log_gradients=True, expect=2, **{key: "Transformer"})
+    (message,) = result.lines(f"{key}: 'Transformer' is not a known type")
+    assert "transformer" in message
+
+
 def test_broken_yaml_gives_its_line_but_not_its_text(project):
     project.write("bad.yaml", "seed: 1\ntoken: hunter2: x\n")
     result = project.launch("-config", "bad.yaml").wait(2)
