@@ -29,7 +29,7 @@ def main() -> None:
     faults.add_argument(
         "--sentences", type=Path, nargs=2, metavar=("SRC", "TGT"), help="for more healthy runs"
     )
-    faults.add_argument("--calibrate", action="store_true", help="use the calibration seed")
+    faults.add_argument("--calibrate", action="store_true", help="use the calibration seeds")
     faults.add_argument("--only", default="", help="run the set-ups whose title has this text")
     args = parser.parse_args()
     if "faults" in args.parts and not args.src:

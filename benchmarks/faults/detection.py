@@ -21,9 +21,9 @@ from . import runs
 from .cases import FAULTY, HEALTHY, SPIKE_OF_A_LINE, Case
 from .corpus_faults import Pairs
 
-# The size of the model and the seed. The rules' thresholds were set on the first alone.
-CALIBRATION = [(48, 1)]
-HELD_OUT = [(64, 2), (96, 3)]
+# The size of the model and the seed. The rules were tuned on the first list alone.
+CALIBRATION = [(48, 1), (64, 2), (96, 3)]
+HELD_OUT = [(56, 4), (80, 5)]
 
 
 class Outcome(NamedTuple):

@@ -29,11 +29,13 @@ class Diverging(Rule):
     PATIENCE = 50
     VALIDATIONS, WORSE_BY = 2, 0.25
     TRAINING_RISE = 1.05
+    BATCH_SPREAD = 3  # A hard batch has up to this many times the loss of an easy one.
+    LEAST_RISE = 0.2  # As a share of the loss of a guess by token frequency.
 
     def __init__(self, run: RunContext) -> None:
         super().__init__(run)
         self._losses: deque[float] = deque(maxlen=self.WINDOW)
-        self._first_loss = self._level = self._rate = math.nan
+        self._start = self._level = self._rate = math.nan
         self._best = Checkup(0, math.inf, math.inf, math.nan)
         self._stays_high = Streak(self.PATIENCE)
 
@@ -42,18 +44,23 @@ class Diverging(Rule):
             return
         self._losses.append(row.loss)
         self._level, self._rate = median(self._losses), row.learning_rate
-        if math.isnan(self._first_loss):
-            self._first_loss = row.loss
+        if math.isnan(self._start) and len(self._losses) == self.WINDOW:
+            # A fine-tune's first batch may be an easy one. But a run that blows up in its first
+            # steps did not start that high.
+            self._start = min(max(self._losses), self.BATCH_SPREAD * self._losses[0])
         if len(self._losses) == self.WINDOW and self._level < self._best.value:
             self._best = Checkup(row.step, self._level, self._level, row.learning_rate)
 
     def after_step(self, facts: StepFacts) -> Iterator[Finding]:
-        # A converged loss may double by chance, but it stays far under that of the first step.
+        # A converged loss may double by chance, but it stays far under that of the first steps.
         # And a healthy run may have a bad stretch, from which it comes back.
         best = self._best
         has_doubled = 0 < self.FACTOR * best.value < self._level
-        lasts = self._stays_high.update(has_doubled and self._level > self._first_loss / 2)
-        if lasts or (has_doubled and self._level > self._first_loss):
+        # A fine-tune starts converged, so there a harder part of the corpus doubles a tiny loss.
+        is_slight = self._level - best.value < self.LEAST_RISE * self.run.lines.usual_guess_loss
+        has_climbed = has_doubled and not is_slight
+        lasts = self._stays_high.update(has_climbed and self._level > self._start / 2)
+        if lasts or (has_climbed and self._level > self._start):
             evidence = (
                 f"The loss has climbed to {self._level:.3g} from its best of {best.value:.3g} at "
                 f"step {best.step:,} (medians of {self.WINDOW} steps)."

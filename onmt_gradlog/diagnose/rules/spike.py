@@ -48,7 +48,7 @@ class Spike(Rule):
     """Fires when one step's gradient norm or loss is far above those of the steps before it.
 
     It blames the data if a few lines hold most of the gradient, and their own loss stands out too.
-    It stays quiet if long, correct sentences explain the jump.
+    It stays quiet if long, correct sentences explain the jump, or if a good model only stumbles.
     """
 
     name = "spike"
@@ -87,7 +87,10 @@ class Spike(Rule):
             return
         evidence = facts.get(Evidence) or Evidence()
         leaders = _leaders(evidence.suspects)
-        if self._are_long_and_correct(leaders or evidence.batch, facts):
+        rows = leaders or evidence.batch
+        if self._are_long_and_correct(rows, facts):
+            return
+        if not loss_level and self._is_a_stumble(rows, facts):
             return
         name, jumps = "loss", []
         if norm_level:
@@ -119,10 +122,27 @@ class Spike(Rule):
 
     def _are_long_and_correct(self, rows: Sequence[Suspect], facts: StepFacts) -> bool:
         """It is no fault if a model that has learnt short sentences is lost in a long one."""
-        history, lines = self.run.lines, facts.get(Lines)
-        if not rows or lines is None or not all(row.source_tokens for row in rows):
+        if not rows or not all(row.source_tokens for row in rows):
             return False
-        if fmean(row.tokens for row in rows) < self.LONG_FACTOR * history.mean_tokens:
+        if fmean(row.tokens for row in rows) < self.LONG_FACTOR * self.run.lines.mean_tokens:
+            return False
+        return self._look_ordinary(rows, facts)
+
+    def _is_a_stumble(self, rows: Sequence[Suspect], facts: StepFacts) -> bool:
+        """A trained RNN now and then has a huge gradient on a correct line, and is no worse for it.
+
+        The model still predicts such a line better than a guess does, which it cannot do for a bad
+        one. If the step does harm after all, the loss will show that.
+        """
+        tokens = sum(row.tokens for row in rows)
+        if not tokens or self.run.progress.is_poor:
+            return False
+        loss = sum(row.summed_loss for row in rows) / tokens
+        return loss < self.run.lines.usual_guess_loss and self._look_ordinary(rows, facts)
+
+    def _look_ordinary(self, rows: Sequence[Suspect], facts: StepFacts) -> bool:
+        history, lines = self.run.lines, facts.get(Lines)
+        if lines is None:
             return False
         guess_losses = dict(zip(lines.origins, history.guess_losses_by_line, strict=False))
         return not any(
