@@ -98,11 +98,11 @@ def test_layers_partition_the_parameters_and_groups_are_the_same_everywhere(proj
     names = [
         f"{side}.{part}" for side in ("encoder", "decoder") for part in ("embeddings", "l0", "l1")
     ]
-    tensors, expected = dict(run.tensors(1)), {}
+    recorded, expected = dict(run.tensors(1)), {}
     for kind in ("grad", "update", "weight"):
         tensors = {
             key.removeprefix(f"{kind}/"): t
-            for key, t in tensors.items()
+            for key, t in recorded.items()
             if key.startswith(f"{kind}/")
         }
         members = {

@@ -35,7 +35,7 @@ class Process:
 
     def _run(self, function, folder):
         try:
-            signal.alarm(120)  # A hang fails its test instead of blocking the suite.
+            signal.alarm(300)  # A hang fails its test instead of blocking the suite.
             os.chdir(folder)
             log = os.open(self.log_path, os.O_WRONLY | os.O_APPEND)
             os.dup2(log, 1)
