@@ -211,7 +211,9 @@ def test_a_replay_without_enough_memory_takes_fewer_rows(project, model):
         for run in (project.run(), project.run("whole"))
     )
     assert len(found) == 5
-    assert found == pytest.approx(expected, abs=1e-4)
+    # The copy attention of 3.x mixes rows too, though only a little in an untrained model.
+    tolerance = 1e-3 if model == "copy" and VERSION >= (3,) else 1e-4
+    assert found == pytest.approx(expected, abs=tolerance)
     assert "a few rows at a time" in project.run().findings()[0].message
 
 

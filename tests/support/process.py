@@ -1,5 +1,6 @@
 """Real processes that start fast: forks of the test process, which has done the imports."""
 
+import gc
 import itertools
 import logging
 import os
@@ -35,6 +36,7 @@ class Process:
 
     def _run(self, function, folder):
         try:
+            gc.freeze()  # Or each collection would walk, and so copy, all the parent's objects.
             signal.alarm(300)  # A hang fails its test instead of blocking the suite.
             os.chdir(folder)
             log = os.open(self.log_path, os.O_WRONLY | os.O_APPEND)
