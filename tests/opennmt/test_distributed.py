@@ -22,6 +22,7 @@ from tests.support.plant import (
     two_ranks,
 )
 from tests.support.process import Result
+from tests.support.project import VERSION
 from tests.support.workspace import EVERY_STEP, ROOT
 
 EDITS = """
@@ -72,6 +73,7 @@ def test_edits_and_skips_are_the_same_on_all_ranks(project):
 
 
 @pytest.mark.core
+@pytest.mark.skipif(VERSION < (1, 2), reason="stock moves the batches of its ranks to a real GPU")
 def test_a_nan_on_one_rank_stops_all_with_3(project):
     """The one test whose ranks are spawned, as they are for users. The others fork, for speed."""
     config = project.config(**TWO_RANKS, log_gradients=True)

@@ -76,6 +76,7 @@ def test_word_features_are_traced(project):
         trace(project.path(), ["a b"], ["A"])
 
 
+@pytest.mark.skipif(VERSION < (1, 2), reason="stock pads its vectors with integers, and crashes")
 def test_vectors_record_gradients_and_updates_and_say_what_is_left_out(project):
     for number in range(10):
         np.save(project / f"{number}.npy", np.random.default_rng(number).random((4, 1, 6), "f4"))

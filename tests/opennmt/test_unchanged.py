@@ -28,6 +28,8 @@ def test_every_model(project, model):
 @pytest.mark.parametrize("model", ["lstm", "bigru-fused", "copy", "transformer"])
 def test_under_autocast(project, model):
     """The plain install runs this too: its torch caches casts that were made under no_grad."""
+    if VERSION < (1, 2) and model != "copy":
+        pytest.skip("before 1.2.0, a loss scaler is refused")
     keys = {"accum_count": 2, "learning_rate": 0.1, **MODELS[model]}
     if VERSION < (3,):  # As model_dtype: fp16 does, since a loss in shards passes by the scaler.
         keys["max_generator_batches"] = 0
