@@ -1,5 +1,6 @@
 """Runs every case, and counts the hits and the false alarms."""
 
+import gc
 import multiprocessing
 import os
 import shutil
@@ -22,8 +23,8 @@ from .cases import FAULTY, HEALTHY, SPIKE_OF_A_LINE, Case
 from .corpus_faults import Pairs
 
 # The size of the model and the seed. The rules were tuned on the first list alone.
-CALIBRATION = [(48, 1), (64, 2), (96, 3)]
-HELD_OUT = [(56, 4), (80, 5)]
+CALIBRATION = [(48, 1), (64, 2), (96, 3), (56, 4), (80, 5)]
+HELD_OUT = [(60, 6), (72, 7)]
 
 
 class Outcome(NamedTuple):
@@ -40,6 +41,7 @@ def measure(
     torch.set_num_threads(1)  # The cases run side by side, in forks of this process.
     for framework in ("onmt_gradlog.opennmt.commands", "onmt_gradlog.eole.launch"):
         import_module(framework)
+    gc.freeze()  # Otherwise every fork's collector would walk, and so copy, the frameworks.
     variants = CALIBRATION if calibrate else HELD_OUT
     pairs = {False: _pairs(corpus), True: _pairs(sentences) if sentences else []}
     header = ["Set-up", "Trainer", *(f"{size} units, seed {seed}" for size, seed in variants)]
