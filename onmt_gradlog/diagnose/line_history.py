@@ -32,6 +32,8 @@ class LineHistory:
     LENGTH_FACTOR = 3
     # Or if its tokens cost a guess by their frequency this many times what the usual ones do.
     RARITY_FACTOR = 1.3
+    # A rise of the loss is slight if it is under this share of the loss of that guess.
+    SLIGHT_RISE = 0.2
 
     def __init__(self) -> None:
         self.count = 0
@@ -64,6 +66,13 @@ class LineHistory:
         self._recent_count += len(lines)
         while self._recent_count > _RECENT_LINES:
             self._recent_count -= len(self.recent.popleft().numbers)
+
+    def is_slight_rise(self, rise: float) -> bool:
+        """A fine-tune starts converged, so there a few hard lines multiply a tiny loss.
+
+        Without the target tokens there is nothing to measure a rise against, and none is slight.
+        """
+        return rise < self.SLIGHT_RISE * self.usual_guess_loss
 
     def expected_tokens(self, source_tokens: int) -> float:
         """The length of an ordinary target for a source this long. NaN without sources."""

@@ -67,6 +67,13 @@ def test_a_fine_tune_may_meet_a_harder_part_of_its_corpus():
     assert "has got worse" in summary
 
 
+def test_a_fine_tune_may_meet_a_hard_batch():
+    assert first_summary(Spike, steady(0.05, 6) + steady(0.3, 1)) is None
+
+    summary = first_summary(Spike, steady(0.05, 6) + steady(GUESS / 2, 1))
+    assert "The loss jumped at step 7" in summary
+
+
 @pytest.mark.parametrize("knows_tokens", [True, False])
 def test_an_easy_first_batch_does_not_set_where_a_run_began(knows_tokens):
     start = steady(0.1, 1) + steady(0.28, 9) + steady(0.1, 30)

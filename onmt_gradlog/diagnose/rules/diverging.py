@@ -30,7 +30,6 @@ class Diverging(Rule):
     VALIDATIONS, WORSE_BY = 2, 0.25
     TRAINING_RISE = 1.05
     BATCH_SPREAD = 3  # A hard batch has up to this many times the loss of an easy one.
-    LEAST_RISE = 0.2  # As a share of the loss of a guess by token frequency.
 
     def __init__(self, run: RunContext) -> None:
         super().__init__(run)
@@ -56,9 +55,7 @@ class Diverging(Rule):
         # And a healthy run may have a bad stretch, from which it comes back.
         best = self._best
         has_doubled = 0 < self.FACTOR * best.value < self._level
-        # A fine-tune starts converged, so there a harder part of the corpus doubles a tiny loss.
-        is_slight = self._level - best.value < self.LEAST_RISE * self.run.lines.usual_guess_loss
-        has_climbed = has_doubled and not is_slight
+        has_climbed = has_doubled and not self.run.lines.is_slight_rise(self._level - best.value)
         lasts = self._stays_high.update(has_climbed and self._level > self._start / 2)
         if lasts or (has_climbed and self._level > self._start):
             evidence = (

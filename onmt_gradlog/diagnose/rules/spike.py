@@ -75,7 +75,7 @@ class Spike(Rule):
 
     def wants_replay(self, row: StepRow) -> bool:
         norm_level = self._norms.median if self._norms.is_jump(row.grad_norm) else 0.0
-        loss_level = self._losses.median if self._losses.is_jump(row.loss) else 0.0
+        loss_level = self._losses.median if self._is_loss_jump(row.loss) else 0.0
         if not (norm_level or loss_level) or self._is_resting(row.step):
             return False
         self._jump = (row.step, norm_level, loss_level)
@@ -115,6 +115,11 @@ class Spike(Rule):
             *listing,
             lines=evidence.suspects,
         )
+
+    def _is_loss_jump(self, loss: float) -> bool:
+        if self.run.lines.is_slight_rise(loss - self._losses.median):
+            return False
+        return self._losses.is_jump(loss)
 
     def _is_resting(self, step: int) -> bool:
         spikes = (finding.step for finding in self.run.findings if finding.rule == self.name)
