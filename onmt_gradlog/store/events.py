@@ -6,6 +6,7 @@ call blocks for ever.
 
 import functools
 import html
+import math
 import socket
 import struct
 import time
@@ -53,7 +54,7 @@ class StepEvent:
 
     def add_overview(self, values: Mapping[str, float]) -> None:
         for name, value in values.items():
-            if not np.isnan(value):
+            if not math.isnan(value):
                 self._event.summary.value.add(tag=f"{_OVERVIEW}/{name}", simple_value=value)
 
     def add_validation(self, metrics: Mapping[str, float]) -> None:
@@ -67,9 +68,8 @@ class StepEvent:
         for stat in kind.curves:
             if stat in measurement.stats:
                 tags = _curve_tags(kind.name, stat, measurement.rows)
-                values = measurement.stats[stat]
-                for tag, value, is_nan in zip(tags, values.tolist(), np.isnan(values), strict=True):
-                    if tag and not is_nan:
+                for tag, value in zip(tags, measurement.stats[stat].tolist(), strict=True):
+                    if tag and not math.isnan(value):
                         add(tag=tag, simple_value=value)
 
     def add_histograms(self, kind: str, found: Histograms) -> None:
