@@ -1,0 +1,32 @@
+"""How findings are grouped into problems."""
+
+import math
+
+from onmt_gradlog.datatypes.rows import Finding, Share
+from onmt_gradlog.diagnose.verdict import problems, verdict
+
+
+def bad_line(step, line):
+    shares = [Share("corpus", line, math.nan)]
+    return Finding("bad_lines", step, "corpus", "", shares, f"Line {line} is bad.")
+
+
+def spike(step, line):
+    return Finding("spike", step, "loss", "", [Share("corpus", line, 0.9), Share("corpus", 7, 0.1)])
+
+
+def test_a_bad_line_that_makes_a_spike_in_a_later_epoch_is_one_problem():
+    first, second, later = bad_line(20, 7), bad_line(30, 9), spike(300, 9)
+
+    assert problems([first, second, later]) == [(first, [second, later])]
+    assert verdict([first, second, later], "") == "Line 7 is bad."
+
+
+def test_a_spike_of_another_line_is_another_problem():
+    findings = [bad_line(20, 7), spike(300, 8)]
+
+    assert verdict(findings, "") == "Line 7 is bad. There is also 1 other problem."
+
+
+def test_lines_without_numbers_are_not_taken_for_the_same_line():
+    assert len(problems([bad_line(20, None), spike(300, None)])) == 2
