@@ -72,6 +72,11 @@ def measure(workload: Workload, model: str) -> None:
     rows += [[name, _seconds(action)] for name, action in timed.items()]
     rows.append(["The report's size", format_bytes((long / "report.html").stat().st_size)])
     rows.append(["That of five", format_bytes(several.stat().st_size)])
+    for name, run in (("100", samples.path), ("100,000", long)):
+        exported = process.run("export", run, "-format", "csv", "-output", f"{run}-csv")
+        rows.append(
+            [f"Peak memory of a CSV export of {name} steps", f"{exported['peaks'][0]:.0f} MB"]
+        )
     print_table(f"{model}: a 100,000-step run's folder", ["What", "Median (range) of 3"], rows)
 
 

@@ -2,7 +2,7 @@
 
 python -m benchmarks.process stock|ours|profiled|PEER CONFIG
 python -m benchmarks.process loop stock|ours|profiled FOLDER STEPS
-python -m benchmarks.process trace|score FLAG...
+python -m benchmarks.process trace|score|export FLAG...
 """
 
 import json
@@ -113,7 +113,7 @@ def _train(case: str, config: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    if sys.argv[1] in ("trace", "score"):
+    if sys.argv[1] in ("trace", "score", "export"):
         from onmt_gradlog.cli.main import main
 
         main()
