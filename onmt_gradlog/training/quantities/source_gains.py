@@ -11,8 +11,8 @@ from ...diagnose.out_of_step import USES_SOURCE, Tally
 from ..quantity import Outputs, Quantity, Setup, StepContext
 from ..schedule import Due
 
-# One forward pass costs about a third of a step, so this keeps the checks under 1% of a run.
-INTERVAL = 40
+# One forward pass costs about 40% of a step, so this keeps the checks under 1% of a run.
+INTERVAL = 50
 
 
 class SourceCheck(Quantity):
