@@ -18,13 +18,20 @@ from onmt.utils import Statistics
 
 from onmt_gradlog.opennmt.trainer import adopt
 from onmt_gradlog.options import parse_options
+from onmt_gradlog.training.quantities import source_gains
 
 from .peers import PEERS
 from .stopwatch import LOGGER, RNN, Stopwatch, background_seconds, now
 from .workload import OURS, Workload, print_profile, print_table
 
-# At the defaults a step is of three sorts: a number of that sort, and its share of the steps.
-DEFAULT_STEPS = {"plain": (7, 0.99), "statistics": (100, 0.009), "everything": (1000, 0.001)}
+# At the defaults a step is of four sorts: a number of that sort, and its share of the steps.
+SOURCE_CHECK = "wrong source"
+DEFAULT_STEPS = {
+    "plain": (7, 0.99 - 1 / source_gains.INTERVAL),
+    SOURCE_CHECK: (13, 1 / source_gains.INTERVAL),
+    "statistics": (100, 0.009),
+    "everything": (1000, 0.001),
+}
 
 
 class Timing(NamedTuple):
@@ -70,12 +77,16 @@ def measure(workload: Workload, model: str, rounds: int, chosen: Collection[str]
 def _cases(
     trainer: Any, opt: Any, folder: str, chosen: Collection[str]
 ) -> Iterator[dict[str, Callable[..., None]]]:
-    def case(stepped: Any, step: int = 2, attached: Any = nullcontext) -> Callable[..., None]:
+    def case(
+        stepped: Any, step: int = 2, attached: Any = nullcontext, checks_source: bool = False
+    ) -> Callable[..., None]:
         numbers = itertools.count(step, 1000)  # Of one sort, and no file is written twice.
 
         def run(*args: Any) -> None:
             trainer.optim._training_step = next(numbers)
-            with attached():
+            # The step numbers leap, so otherwise every step would have a check with a wrong source.
+            schedule = patch.object(source_gains.SourceCheck, "is_due", lambda *_: checks_source)
+            with schedule, attached():
                 stepped._gradient_accumulation(*args)
 
         return run
@@ -89,9 +100,9 @@ def _cases(
             assert session is not None
             stack.callback(session.close)
             if name == "defaults":
-                cases |= {
-                    f"defaults: {s}": case(recording, n) for s, (n, _) in DEFAULT_STEPS.items()
-                }
+                for sort, (step, _) in DEFAULT_STEPS.items():
+                    checks_source = sort == SOURCE_CHECK
+                    cases[f"defaults: {sort}"] = case(recording, step, checks_source=checks_source)
             else:
                 cases[name] = case(recording)
         peers = {name: build(trainer, folder) for name, build in PEERS.items() if name in chosen}
@@ -104,6 +115,9 @@ def _cases(
 def _report(title: str, samples: dict[str, list[Timing]]) -> None:
     stock = np.array(samples.pop("stock"))
     cases = {name: np.array(samples[name]) for name in sorted(samples)}
+    if (checked := cases.get(f"defaults: {SOURCE_CHECK}")) is not None:
+        # That pass runs the trainer's own code, so its cost is all that the step takes longer.
+        checked[:, 1] = checked[:, 0] - stock[:, 0]
     if sorts := [
         cases[f"defaults: {s}"] * share
         for s, (_, share) in DEFAULT_STEPS.items()
