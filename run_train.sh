@@ -17,8 +17,9 @@ if [[ $# -eq 0 || $1 == -* ]]; then
     cd "$ROOT"
     set -- configs/demo.yaml "$@"
 fi
-# The demo is too small to gain from threads, and they make it slow when a core is busy.
-if [[ $1 -ef $ROOT/configs/demo.yaml && -z ${MKL_NUM_THREADS:-} ]]; then
+# The example configs, and copies of them, train on the dates. Their models are too small to gain
+# from threads, which make them many times slower when a core is busy.
+if grep -q runs/dates/ "$1" && [[ -z ${MKL_NUM_THREADS:-} ]]; then
     export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
 fi
 framework=opennmt train=onmt-train-gradlog
@@ -31,7 +32,7 @@ for word in "$@"; do
         exec "$train" --help
     fi
 done
-if grep -q runs/dates/ "$1" && [[ ! -d runs/dates ]]; then  # The corpus of the example configs.
+if grep -q runs/dates/ "$1" && [[ ! -d runs/dates ]]; then
     python "$ROOT/scripts/dates.py" runs/dates
 fi
 
