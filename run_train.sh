@@ -17,9 +17,12 @@ if [[ $# -eq 0 || $1 == -* ]]; then
     cd "$ROOT"
     set -- configs/demo.yaml "$@"
 fi
-# The example configs, and copies of them, train on the dates. Their models are too small to gain
-# from threads, which make them many times slower when a core is busy.
-if grep -q runs/dates/ "$1" && [[ -z ${MKL_NUM_THREADS:-} ]]; then
+uses_demo_corpus=false
+if grep -q runs/dates/ "$1"; then
+    uses_demo_corpus=true
+fi
+# The example models are too small to gain from threads, which are very slow when a core is busy.
+if $uses_demo_corpus && [[ -z ${MKL_NUM_THREADS:-} ]]; then
     export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
 fi
 framework=opennmt train=onmt-train-gradlog
@@ -32,7 +35,7 @@ for word in "$@"; do
         exec "$train" --help
     fi
 done
-if grep -q runs/dates/ "$1" && [[ ! -d runs/dates ]]; then
+if $uses_demo_corpus && [[ ! -d runs/dates ]]; then
     python "$ROOT/scripts/dates.py" runs/dates
 fi
 

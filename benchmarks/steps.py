@@ -24,8 +24,8 @@ from .peers import PEERS
 from .stopwatch import LOGGER, RNN, Stopwatch, background_seconds, now
 from .workload import OURS, Workload, print_profile, print_table
 
-# At the defaults a step is of four sorts: a number of that sort, and its share of the steps.
 SOURCE_CHECK = "wrong source"
+# At the defaults there are four sorts of step. Each has a step number, and its share of the steps.
 DEFAULT_STEPS = {
     "plain": (7, 0.99 - 1 / source_gains.INTERVAL),
     SOURCE_CHECK: (13, 1 / source_gains.INTERVAL),
@@ -117,7 +117,9 @@ def _report(title: str, samples: dict[str, list[Timing]]) -> None:
     cases = {name: np.array(samples[name]) for name in sorted(samples)}
     if (checked := cases.get(f"defaults: {SOURCE_CHECK}")) is not None:
         # That pass runs the trainer's own code, so its cost is all that the step takes longer.
-        checked[:, 1] = checked[:, 0] - stock[:, 0]
+        whole_column = Timing._fields.index("whole")
+        attributed_column = Timing._fields.index("attributed")
+        checked[:, attributed_column] = checked[:, whole_column] - stock[:, whole_column]
     if sorts := [
         cases[f"defaults: {s}"] * share
         for s, (_, share) in DEFAULT_STEPS.items()

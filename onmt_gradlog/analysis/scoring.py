@@ -130,7 +130,7 @@ class Scorer:
 
 
 def _with_other_sources(examples: Sequence[Example]) -> list[Example]:
-    """Each example with the source of another line, as close to its own in length as there is.
+    """Gives each example a wrong source: that of the other line whose length is closest.
 
     An example for which no line has a different source loses its tokens, and so is not run.
     """

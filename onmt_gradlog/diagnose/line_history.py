@@ -68,9 +68,9 @@ class LineHistory:
             self._recent_count -= len(self.recent.popleft().numbers)
 
     def is_slight_rise(self, rise: float) -> bool:
-        """A fine-tune starts converged, so there a few hard lines multiply a tiny loss.
+        """Whether a rise of the loss is too small to matter. It never is if no tokens are known.
 
-        Without the target tokens there is nothing to measure a rise against, and none is slight.
+        A fine-tune starts with a tiny loss, which a few hard lines can multiply without any harm.
         """
         return rise < self.SLIGHT_RISE * self.usual_guess_loss
 

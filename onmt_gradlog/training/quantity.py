@@ -68,10 +68,10 @@ class StepContext:
     is_healthy: bool = False  # Finite, and applied. Known from `before_update` on.
     clippings: list[Clipping] = field(default_factory=list)
     updates: Mapping[str, Tensor] | None = None  # Kept in `after_update`, if cosines need them.
-    # The first stage of measuring puts this rank's summaries here. The second replaces them by
-    # those of the whole model, and keeps each rank's own in `of_ranks`.
+    # At first these describe this rank alone. Once the ranks have exchanged their summaries,
+    # they describe the whole model.
     summaries: dict[str, LocalSummary] = field(default_factory=dict)
-    of_ranks: Sequence[Mapping[str, LocalSummary]] = ()
+    of_ranks: Sequence[Mapping[str, LocalSummary]] = ()  # What each rank sent in that exchange.
     observations: list[object] = field(default_factory=list)  # What has been yielded so far.
     overview: dict[str, float] = field(default_factory=dict)  # More curves for TensorBoard's top.
 

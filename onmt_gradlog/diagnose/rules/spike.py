@@ -117,9 +117,9 @@ class Spike(Rule):
         )
 
     def _is_loss_jump(self, loss: float) -> bool:
-        if self.run.lines.is_slight_rise(loss - self._losses.median):
+        if not self._losses.is_jump(loss):
             return False
-        return self._losses.is_jump(loss)
+        return not self.run.lines.is_slight_rise(loss - self._losses.median)
 
     def _is_resting(self, step: int) -> bool:
         spikes = (finding.step for finding in self.run.findings if finding.rule == self.name)
