@@ -4,8 +4,10 @@ import math
 import os
 from argparse import ArgumentParser
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from functools import partial
+from typing import SupportsFloat, TypeVar
 
 from .errors import UsageError
 from .util.messages import nearest
@@ -14,6 +16,7 @@ from .util.text import parse_yaml, read_config
 OPEN_ENDED_STEPS = 100_000
 SWITCHES = ("log_gradients", "log_updates", "log_hidden_states")
 
+_Value = TypeVar("_Value")
 _BOOLEANS = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
     **dict.fromkeys(("false", "no", "off", "0"), False),
@@ -23,30 +26,29 @@ _BOOLEANS = {
 # Each converter takes a Python value or a flag's text, and raises ValueError with what it wants.
 
 
-def boolean(value: Any) -> bool:
+def boolean(value: object) -> bool:
     try:
         return _BOOLEANS[str(value).strip().lower()]
     except KeyError:
         raise ValueError("must be true or false") from None
 
 
-def number(value: Any) -> float:
-    try:
-        if not isinstance(value, bool) and math.isfinite(result := float(value)):
-            return result
-    except (TypeError, ValueError, OverflowError):
-        pass
+def number(value: object) -> float:
+    if isinstance(value, str | SupportsFloat) and not isinstance(value, bool):
+        with suppress(TypeError, ValueError, OverflowError):
+            if math.isfinite(result := float(value)):
+                return result
     raise ValueError("must be a number")
 
 
-def positive(value: Any) -> float:
+def positive(value: object) -> float:
     if (result := number(value)) <= 0:
         raise ValueError("must be more than 0")
     return result
 
 
-def whole(minimum: int) -> Callable[[Any], int]:
-    def convert(value: Any) -> int:
+def whole(minimum: int) -> Callable[[object], int]:
+    def convert(value: object) -> int:
         result = number(value)
         if result < minimum or not result.is_integer():
             raise ValueError(f"must be a whole number, {minimum} or more")
@@ -55,7 +57,7 @@ def whole(minimum: int) -> Callable[[Any], int]:
     return convert
 
 
-def path(value: Any) -> str:
+def path(value: object) -> str:
     text = os.fspath(value) if isinstance(value, str | os.PathLike) else ""
     if not text.strip() or text.startswith(("[", "{")) or text in ("True", "False"):
         raise ValueError("must be one path")
@@ -67,14 +69,14 @@ def path(value: Any) -> str:
     return os.path.expanduser(text)
 
 
-def globs(value: Any) -> tuple[str, ...]:
+def globs(value: object) -> tuple[str, ...]:
     items = value if isinstance(value, list | tuple | set) else [value]
     if not all(isinstance(item, str) and item.strip() for item in items):
         raise ValueError("must be a glob or a list of globs")
-    return tuple(item.strip() for item in items)
+    return tuple(str(item).strip() for item in items)
 
 
-def _sentence_count(value: Any) -> int | None:
+def _sentence_count(value: object) -> int | None:
     if str(value).lower() == "all":
         return None
     try:
@@ -83,13 +85,13 @@ def _sentence_count(value: Any) -> int | None:
         raise ValueError("must be a whole number, 1 or more, or all") from None
 
 
-def _policy(value: Any) -> str:
+def _policy(value: object) -> str:
     if value not in ("stop", "skip", "continue"):
         raise ValueError("must be stop, skip or continue")
-    return value
+    return str(value)
 
 
-def _edit_list(value: Any) -> tuple[Any, ...]:
+def _edit_list(value: object) -> tuple[object, ...]:
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         value = parse_yaml(value, "the list")
     elif isinstance(value, str | os.PathLike):
@@ -101,7 +103,9 @@ def _edit_list(value: Any) -> tuple[Any, ...]:
     return tuple(value)
 
 
-def _option(default: Any, convert: Callable[[Any], Any], shown: str, meaning: str) -> Any:
+def _option(
+    default: _Value, convert: Callable[[object], _Value | None], shown: str, meaning: str
+) -> _Value:
     return field(default=default, metadata={"convert": convert, "shown": shown, "meaning": meaning})
 
 
@@ -192,7 +196,7 @@ class Options:
         "false",
         "Add `cosine_prev` and `cosine_grad`. This keeps a copy of the gradients in memory",
     )
-    gradlog_edits: tuple[Any, ...] = _option(
+    gradlog_edits: tuple[object, ...] = _option(
         (), _edit_list, "none", "Gradient edits, in order: a list, or a YAML file that holds one"
     )
     gradlog_on_nonfinite: str = _option(
@@ -222,16 +226,18 @@ class Options:
     def for_run(self, train_steps: int, folder: str) -> "Options":
         """These options with the defaults that depend on the run filled in."""
         steps = train_steps if train_steps > 0 else OPEN_ENDED_STEPS
-        intervals: dict[str, Any] = {
-            "gradlog_every": max(1, steps // 1000),
-            "gradlog_histogram_every": max(10, steps // 100),
-            "gradlog_state_every": max(10, steps // 100),
-        }
+        often, seldom = max(1, steps // 1000), max(10, steps // 100)
+
+        def interval(given: int | None, default: int) -> int:
+            return default if given is None else given  # A given 0 means never.
+
         return replace(
             self,
             gradlog_dir=self.gradlog_dir or folder,
             gradlog_on_nonfinite=self.gradlog_on_nonfinite or "stop",
-            **{key: value for key, value in intervals.items() if getattr(self, key) is None},
+            gradlog_every=interval(self.gradlog_every, often),
+            gradlog_histogram_every=interval(self.gradlog_histogram_every, seldom),
+            gradlog_state_every=interval(self.gradlog_state_every, seldom),
         )
 
     def idle_keys(self) -> list[str]:
@@ -264,7 +270,7 @@ def is_meant_for_us(key: str) -> bool:
 
 
 def nested_keys(
-    mapping: Mapping[Any, Any], above: tuple[str, ...] = ()
+    mapping: Mapping[object, object], above: tuple[str, ...] = ()
 ) -> Iterator[tuple[str, ...]]:
     """The paths of the keys under the top level."""
     for key, value in mapping.items():
@@ -275,7 +281,9 @@ def nested_keys(
             yield from nested_keys(value, path)
 
 
-def misplaced_options(config: Mapping[Any, Any], theirs: Collection[str] = ()) -> Iterator[str]:
+def misplaced_options(
+    config: Mapping[object, object], theirs: Collection[str] = ()
+) -> Iterator[str]:
     """`theirs` are the framework's own keys, which may resemble ours."""
     for *parents, key in nested_keys(config):
         if key in TABLE or (parents != ["data"] and key not in theirs and is_meant_for_us(key)):
@@ -286,19 +294,23 @@ def misplaced_options(config: Mapping[Any, Any], theirs: Collection[str] = ()) -
 
 def add_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("Gradlog")
-    shapes: dict[Any, Any] = {boolean: {"nargs": "?", "const": "true"}, globs: {"nargs": "+"}}
     for key, about in TABLE.items():
         # Naming the default ourselves stops argparse from adding "(default: None)".
         text = f"{about['meaning']} (default: {about['shown']})%(default).0s".replace("`", "")
-        shape = shapes.get(about["convert"], {})
-        group.add_argument(f"--{key}", f"-{key}", metavar="VALUE", help=text, **shape)
+        add = partial(group.add_argument, f"--{key}", f"-{key}", metavar="VALUE", help=text)
+        if about["convert"] is boolean:
+            add(nargs="?", const="true")
+        elif about["convert"] is globs:
+            add(nargs="+")
+        else:
+            add()
 
 
 def unknown_option(key: str) -> str:
     return f"{key} is not an option; the nearest is {nearest(key.lower(), TABLE)}"
 
 
-def parse_options(given: Mapping[str, Any]) -> Options:
+def parse_options(given: Mapping[str, object]) -> Options:
     """Check every value, and report all the problems at once. None means the default."""
     values, problems = {}, []
     for key, value in given.items():

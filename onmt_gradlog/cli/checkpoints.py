@@ -11,7 +11,6 @@ from functools import partial
 from glob import escape, glob
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from torch import distributed
 
@@ -121,7 +120,7 @@ def _files(src: str, tgt: str | None) -> Corpus:
     return Corpus(Text.of_file(src), Text.of_file(tgt) if tgt else None, name=src)
 
 
-def _inputs(args: Namespace, config: Any, loaded: Loaded) -> list[str]:
+def _inputs(args: Namespace, config: object, loaded: Loaded) -> list[str]:
     flags = {name: value for name, value in vars(args).items() if name not in ("output", "cleaned")}
     shards = glob(escape(args.model.removesuffix(".pt")) + ".*safetensors")
     return [args.model, *shards, *files_named_in([flags, config, loaded.trainer.config])]

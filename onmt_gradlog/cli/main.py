@@ -9,7 +9,6 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from pkgutil import resolve_name
-from typing import Any
 
 from .. import __version__
 from ..errors import exit_on_error
@@ -44,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _plain_warning(message: Any, category: type[Warning], *where: Any, **more: Any) -> str:
+def _plain_warning(message: object, category: type[Warning], *where: object, **more: object) -> str:
     kind = "warning" if category is DamageWarning else category.__name__
     return f"{PROGRAM}: {kind}: {printable(str(message))}\n"
 
@@ -78,8 +77,10 @@ def _parser() -> argparse.ArgumentParser:
         if runs:
             subparser.add_argument("runs", metavar="RUN", nargs=runs, help="a run folder")
 
-        def flag(name: str, text: str, **details: Any) -> None:
-            subparser.add_argument(f"-{name}", f"--{name}", help=text, **details)
+        add_argument: Callable[..., object] = subparser.add_argument
+
+        def flag(name: str, text: str, **details: object) -> None:
+            add_argument(f"-{name}", f"--{name}", help=text, **details)
 
         return flag
 

@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import MethodType, ModuleType
-from typing import Any
 from weakref import WeakKeyDictionary
+
+Method = Callable[..., object]
 
 _ABSENT = object()
 
@@ -19,15 +20,15 @@ _ABSENT = object()
 class _Link:
     """One wrapper in the chain of those around a method."""
 
-    wrapper: Callable[..., Any] | None  # None once it has ended: calls then pass through.
-    replaced: Any  # What the object's own `__dict__` held before, or _ABSENT.
+    wrapper: Method | None  # None once it has ended: calls then pass through.
+    replaced: object  # What the object's own `__dict__` held before, or _ABSENT.
 
 
-_links: WeakKeyDictionary[Callable[..., Any], _Link] = WeakKeyDictionary()
+_links: WeakKeyDictionary[Method, _Link] = WeakKeyDictionary()
 
 
 @contextmanager
-def intercept(target: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+def intercept(target: object, name: str, wrapper: Method) -> Iterator[None]:
     """Inside the block, `target.name(...)` calls `wrapper(plain_method, ...)`.
 
     A copy or a pickle of `target` holds nothing of the wrapper.
@@ -35,7 +36,7 @@ def intercept(target: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[N
     plain = getattr(target, name)
     link = _Link(wrapper, vars(target).get(name, _ABSENT))
 
-    def method(_: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def method(_: object, /, *args: object, **kwargs: object) -> object:
         if link.wrapper is None:
             return plain(*args, **kwargs)
         return link.wrapper(plain, *args, **kwargs)
@@ -51,7 +52,7 @@ def intercept(target: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[N
         _remove_ended_links(target, name)
 
 
-def _imitate(method: Callable[..., Any], plain: Callable[..., Any]) -> None:
+def _imitate(method: Method, plain: Method) -> None:
     """Keep the plain method's signature and marks, since trainers and schedulers read them."""
     functools.update_wrapper(method, plain)
     if isinstance(plain, MethodType):  # Its function's signature still has the first argument.
@@ -61,13 +62,13 @@ def _imitate(method: Callable[..., Any], plain: Callable[..., Any]) -> None:
             del vars(method)[mark]
 
 
-def _link_of(attribute: Any) -> _Link | None:
+def _link_of(attribute: object) -> _Link | None:
     if isinstance(attribute, MethodType):
         return _links.get(attribute.__func__)
     return None
 
 
-def _remove_ended_links(target: Any, name: str) -> None:
+def _remove_ended_links(target: object, name: str) -> None:
     """A link under one that is still in use stays, and is removed together with that one."""
     attributes = vars(target)
     while (link := _link_of(attributes.get(name))) and link.wrapper is None:
@@ -78,7 +79,7 @@ def _remove_ended_links(target: Any, name: str) -> None:
                 del attributes[copier]
 
 
-def _restore(attributes: dict[str, Any], name: str, value: Any) -> None:
+def _restore(attributes: dict[str, object], name: str, value: object) -> None:
     if value is _ABSENT:
         del attributes[name]
     else:
@@ -92,11 +93,11 @@ _COPIERS = ("__reduce_ex__", "__deepcopy__")
 class _CleanCopier:
     """Calls the class's own copying method while our attributes are taken away."""
 
-    def __init__(self, target: Any, name: str) -> None:
+    def __init__(self, target: object, name: str) -> None:
         self._target = target
         self._name = name
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: object) -> object:
         attributes = vars(self._target)
         with_ours = dict(attributes)
         try:
@@ -110,7 +111,7 @@ class _CleanCopier:
             attributes.update(with_ours)
 
 
-def _guard_copies(target: Any) -> None:
+def _guard_copies(target: object) -> None:
     if isinstance(target, ModuleType):
         return
     for name in _COPIERS:
@@ -119,13 +120,13 @@ def _guard_copies(target: Any) -> None:
 
 
 @contextmanager
-def intercept_class(cls: type, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+def intercept_class(cls: type, name: str, wrapper: Method) -> Iterator[None]:
     """For objects that we cannot get hold of. It calls `wrapper(plain_function, instance, ...)`."""
     plain = vars(cls)[name]
     link = _Link(wrapper, plain)
 
     @functools.wraps(plain)
-    def function(*args: Any, **kwargs: Any) -> Any:
+    def function(*args: object, **kwargs: object) -> object:
         if link.wrapper is None:
             return plain(*args, **kwargs)
         return link.wrapper(plain, *args, **kwargs)

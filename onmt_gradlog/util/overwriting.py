@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from ..errors import UsageError
 
@@ -19,7 +18,7 @@ def refuse_to_overwrite(option: str, output: str | Path, inputs: Iterable[str | 
                 raise UsageError(f"{option}: {output} is one of the inputs; name a new file")
 
 
-def files_named_in(config: Any) -> Iterator[str]:
+def files_named_in(config: object) -> Iterator[str]:
     """Every text in a config, at any depth, that is the path of an existing file."""
     if isinstance(config, str):
         for path in {config, os.path.expanduser(os.path.expandvars(config))}:

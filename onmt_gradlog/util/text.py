@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import yaml
 
@@ -101,7 +100,7 @@ _Loader.add_implicit_resolver(
 )
 
 
-def parse_yaml(text: str, source: str) -> Any:
+def parse_yaml(text: str, source: str) -> object:
     too_deep = UsageError(f"{source} is nested past the limit of {MAX_YAML_DEPTH} levels")
     try:
         content = yaml.load(text, _Loader)
@@ -130,10 +129,10 @@ def parse_yaml(text: str, source: str) -> Any:
     return content
 
 
-def for_json(value: Any) -> Any:
+def for_json(value: object) -> object:
     """The value with text in place of whatever JSON cannot hold, such as a date or a function."""
     if isinstance(value, Mapping):
-        return {str(key): for_json(item) for key, item in value.items()}
+        return mapping_for_json(value)
     if isinstance(value, list | tuple):
         return [for_json(item) for item in value]
     if value is None or isinstance(value, int | float | str):
@@ -141,9 +140,13 @@ def for_json(value: Any) -> Any:
     return getattr(value, "__name__", None) or str(value)
 
 
-def flattened(mapping: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def mapping_for_json(mapping: Mapping[str, object]) -> dict[str, object]:
+    return {str(key): for_json(item) for key, item in mapping.items()}
+
+
+def flattened(mapping: Mapping[str, object], prefix: str = "") -> dict[str, object]:
     """The mapping with dotted keys, such as `encoder.layers`, in place of nesting."""
-    flat: dict[str, Any] = {}
+    flat: dict[str, object] = {}
     for key, value in mapping.items():
         if isinstance(value, Mapping):
             flat |= flattened(value, f"{prefix}{key}.")
