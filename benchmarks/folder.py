@@ -15,6 +15,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
+from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -127,4 +128,4 @@ def _stretch(samples: Run, path: Path, steps: int) -> None:
 def _histograms(run: Run, step: int, kind: str) -> Histograms:
     (path,) = run.path.glob(f"*/histograms/{step}.{kind}.safetensors")
     with opened(path, "np") as (file, about):
-        return histogram_files.decode(file, about)
+        return histogram_files.decode(file, cast(histogram_files.About, about))

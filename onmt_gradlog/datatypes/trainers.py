@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class TrainerInfo:
     command: str
     framework: str
     versions: Mapping[str, str]
-    config: Mapping[str, Any]  # By dotted name, such as `data.corpus_1.path_src`.
+    config: Mapping[str, object]  # By dotted name, such as `data.corpus_1.path_src`.
     terms: Terms = field(default_factory=Terms)
 
     @property
@@ -44,12 +44,13 @@ class TrainerInfo:
         return corpus_files(self.config)
 
 
-def corpus_files(config: Mapping[str, Any]) -> dict[str, CorpusFiles]:
+def corpus_files(config: Mapping[str, object]) -> dict[str, CorpusFiles]:
     """The training corpora by name."""
     found = {}
     for key, path in config.items():
         if key.startswith("data.") and key.endswith(".path_src") and path:
             name = key.removeprefix("data.").removesuffix(".path_src")
             if name != "valid":
-                found[name] = CorpusFiles(path, config.get(f"data.{name}.path_tgt"))
+                target = config.get(f"data.{name}.path_tgt")
+                found[name] = CorpusFiles(str(path), str(target) if target else None)
     return found

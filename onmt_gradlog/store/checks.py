@@ -1,8 +1,6 @@
 """The verdict of a run without findings, which says what was checked and so what was not."""
 
-from collections.abc import Mapping
-from typing import Any
-
+from ..datatypes.launch_info import LaunchInfo
 from ..util.messages import counted, in_words
 
 # The rules that need a history wait for about this many steps.
@@ -10,7 +8,7 @@ _FEW_STEPS = 100
 _SWITCHES = {"log_updates": "updates", "log_hidden_states": "hidden states"}
 
 
-def nothing_found(info: Mapping[str, Any], steps: int, has_lines: bool, has_scores: bool) -> str:
+def nothing_found(info: LaunchInfo, steps: int, has_lines: bool, has_scores: bool) -> str:
     if info.get("command") == "trace":
         return f"No problem found in {'this checkpoint' if steps == 1 else 'these checkpoints'}."
     if not steps:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 import yaml
@@ -16,6 +16,9 @@ from ..datatypes.states import Sentence, StateKey
 from ..errors import UsageError
 from ..util.messages import listed
 from .folder import whole_or_absent
+
+if TYPE_CHECKING:
+    import h5py
 
 
 def write_npz(sentences: Sequence[Sentence], file: BinaryIO) -> None:
@@ -113,7 +116,7 @@ def _unit_states(sentence: Sentence, side: str | None, signal: str | None = None
 
 
 @contextmanager
-def _hdf5(file: BinaryIO) -> Iterator[Any]:
+def _hdf5(file: BinaryIO) -> Iterator["h5py.File"]:
     try:
         import h5py
     except ImportError:

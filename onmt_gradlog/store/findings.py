@@ -5,13 +5,24 @@ import json
 import math
 from collections.abc import Iterable
 from dataclasses import asdict
-from typing import Any
+from typing import TypedDict
 
 from ..datatypes.rows import Finding, Share
 from .folder import content_of, warn_damaged
 from .launches import Launch
 
 FILE = "findings.jsonl"
+
+
+class _Entry(TypedDict, total=False):
+    """One line of the file. An older format may lack the last two keys."""
+
+    rule: str
+    step: int
+    name: str
+    message: str
+    lines: list[tuple[str | None, int | None, float | None]]  # Corpus, line and share.
+    summary: str
 
 
 def encode(finding: Finding) -> bytes:
@@ -35,7 +46,7 @@ def read(launches: Iterable[Launch]) -> list[Finding]:
     return sorted(found, key=lambda finding: finding.step)
 
 
-def _decode(entry: Any) -> Finding:
+def _decode(entry: _Entry) -> Finding:
     rule, name, message = (str(entry[key]) for key in ("rule", "name", "message"))
     lines = [Share(c, n, math.nan if s is None else float(s)) for c, n, s in entry.get("lines", ())]
     return Finding(rule, int(entry["step"]), name, message, lines, str(entry.get("summary", "")))

@@ -1,16 +1,25 @@
 """The histograms of one kind and one step, in a tensor file."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypedDict, cast
 
 import numpy as np
 from numpy import ndarray
+from safetensors import safe_open
 
 from ..datatypes.histograms import BINS, Histograms
 from .tensor_files import opened
 
 
-def encode(found: Histograms) -> tuple[dict[str, ndarray], Any]:
+class About(TypedDict):
+    """What the file says beside its arrays."""
+
+    names: Sequence[str]
+    factor: float
+
+
+def encode(found: Histograms) -> tuple[dict[str, ndarray], About]:
     """The arrays of the file, and its `about`. An empty bin takes only one bit."""
     is_filled = found.counts > 0
     counts = found.counts[is_filled]
@@ -23,7 +32,7 @@ def encode(found: Histograms) -> tuple[dict[str, ndarray], Any]:
     return arrays, {"names": found.names, "factor": found.factor}
 
 
-def decode(file: Any, about: Any) -> Histograms:
+def decode(file: safe_open, about: About) -> Histograms:
     is_filled = np.unpackbits(file.get_tensor("filled"), axis=1, count=BINS).astype(bool)
     counts = np.zeros(is_filled.shape, np.int64)
     counts[is_filled] = file.get_tensor("counts")
@@ -44,4 +53,5 @@ def read(path: Path, name: str) -> tuple[ndarray, ndarray] | None:
             if f"{name}/edges" not in list(file.keys()):
                 return None
             return file.get_tensor(f"{name}/edges"), file.get_tensor(f"{name}/counts")
+        about = cast(About, about)
         return decode(file, about).edges_and_counts(name) if name in about["names"] else None

@@ -5,12 +5,13 @@ import re
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from .. import __version__
+from ..datatypes.launch_info import LaunchInfo, ParameterInfo
 from ..datatypes.trainers import TrainerInfo
 from ..options import Options
-from ..util.text import for_json
+from ..util.text import mapping_for_json
 from . import folder, tables
 
 ABOUT = "launch.json"
@@ -21,8 +22,8 @@ _SECRET = re.compile(
 
 
 def describe(
-    trainer: TrainerInfo, options: Options | None, parameters: list[dict[str, Any]]
-) -> dict[str, Any]:
+    trainer: TrainerInfo, options: Options | None, parameters: list[ParameterInfo]
+) -> LaunchInfo:
     """The content of `launch.json`."""
     config = {k: value for k, value in trainer.config.items() if not _SECRET.search(k.lower())}
     return {
@@ -30,10 +31,10 @@ def describe(
         "framework": trainer.framework,
         "started": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "versions": {"onmt-gradlog": __version__, **trainer.versions},
-        "options": for_json(vars(options)) if options else {},
-        "config": for_json(config),
+        "options": mapping_for_json(vars(options)) if options else {},
+        "config": mapping_for_json(config),
         "parameters": parameters,
-        "terms": for_json(vars(trainer.terms)),
+        "terms": mapping_for_json(vars(trainer.terms)),
     }
 
 
@@ -49,7 +50,7 @@ class Launch:
     def reaches(self, step: int) -> bool:
         return self.last_step is not None and self.first_step <= step <= self.last_step
 
-    def about(self) -> dict[str, Any]:
+    def about(self) -> LaunchInfo:
         """What it said of itself: its command, options and parameters. Empty if that is lost."""
         content = folder.content_of(self.path / ABOUT)
         try:
@@ -59,13 +60,13 @@ class Launch:
                 about |= {
                     key: dict(about.get(key, {})) for key in ("options", "config", "versions")
                 }
-            return dict(about)
+            return cast(LaunchInfo, dict(about))
         except (ValueError, LookupError, TypeError):
             folder.warn_damaged(f"{self.path / ABOUT} is damaged")
             return {}
 
 
-def _checked_parameter(entry: dict[str, Any]) -> dict[str, Any]:
+def _checked_parameter(entry: ParameterInfo) -> ParameterInfo:
     """Raises if a field is missing or has the wrong type."""
     if not isinstance(entry["name"], str) or "trainable" not in entry:
         raise TypeError("a parameter lacks its name or its state")

@@ -2,18 +2,17 @@
 
 from collections import defaultdict
 from itertools import chain
-from typing import Any
+from typing import cast
 
 import numpy as np
 import pandas as pd
 
+from ..datatypes.launch_info import LaunchInfo
 from ..datatypes.layers import layer_of
 from ..util.globs import matches
 
 
-def derive(
-    table: pd.DataFrame, about: dict[str, Any], weights: pd.DataFrame | None
-) -> pd.DataFrame:
+def derive(table: pd.DataFrame, about: LaunchInfo, weights: pd.DataFrame | None) -> pd.DataFrame:
     """Rows of layers for one kind's table. With `weights`, that of `weight`, they have ratios."""
     layers = _norms(table, about)
     if weights is not None:
@@ -22,15 +21,17 @@ def derive(
     return layers.reset_index().assign(level="layer")
 
 
-def _norms(table: pd.DataFrame, about: dict[str, Any]) -> pd.DataFrame:
+def _norms(table: pd.DataFrame, about: LaunchInfo) -> pd.DataFrame:
     """A layer with a parameter that was left out is known only if some group equals it."""
     options, layers, incomplete = about.get("options", {}), defaultdict(set), set()
+    include = cast(list[str], options.get("gradlog_include") or ["*"])
+    exclude = cast(list[str], options.get("gradlog_exclude", []))
     for parameter in about.get("parameters", ()):
         name, names = parameter["name"], [parameter["name"], *parameter["aliases"]]
         layer = layer_of(name, is_translation_model=about.get("command") != "watch")
         layers[layer].add(name)
-        included = any(matches(n, options.get("gradlog_include") or "*") for n in names)
-        if not included or any(matches(n, options.get("gradlog_exclude", ())) for n in names):
+        included = any(matches(n, include) for n in names)
+        if not included or any(matches(n, exclude) for n in names):
             incomplete.add(layer)
 
     # The layer that each row of the table counts toward, by the row's level and name.

@@ -8,11 +8,12 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
+from ..datatypes.launch_info import LaunchInfo
 from ..datatypes.measurements import DOCUMENTED_KINDS, LEVELS, PARAMETER_KINDS, SENTENCE_SOURCES
 from ..datatypes.rows import Finding
 from ..datatypes.states import Origin, Sentence
@@ -76,12 +77,14 @@ class Run:
         return f"<Run {str(self.path)!r}, {steps}>"
 
     @property
-    def info(self) -> dict[str, Any]:
+    def info(self) -> LaunchInfo:
         """The latest launch's `framework`, `versions`, `options`, `config` and `parameters`."""
         candidates = self._launches() or launches.every_launch(self.path)
-        about = next(filter(None, (launch.about() for launch in reversed(candidates))), {})
+        about = next(
+            filter(None, (launch.about() for launch in reversed(candidates))), LaunchInfo()
+        )
         framework = "PyTorch" if about.get("command") == "watch" else "OpenNMT-py"
-        return {"framework": framework, "versions": {}, "options": {}, "config": {}} | about
+        return LaunchInfo(framework=framework, versions={}, options={}, config={}) | about
 
     def steps(self) -> pd.DataFrame:
         """A row for every optimizer step."""
@@ -256,7 +259,7 @@ def scalars_in_parts(run: Run, kind: str, of_layers: bool) -> Iterator[pd.DataFr
             yield _long(part[is_wanted].reindex(columns=[*_ROW, *stats]), kind, stats)
 
 
-def _step_numbers(steps: Any) -> set[int]:
+def _step_numbers(steps: int | Iterable[int]) -> set[int]:
     try:
         return set(map(operator.index, steps if isinstance(steps, Iterable) else [steps]))
     except TypeError:

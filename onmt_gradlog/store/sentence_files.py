@@ -7,34 +7,64 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, overload
+from typing import TYPE_CHECKING, NamedTuple, TypedDict, cast, overload
 
 from ..datatypes.states import ATTENTION, ENCODER, ENCODER_FINAL, Origin, Sentence, StateKey
 from ..errors import RunError
 from .tensor_files import opened
 
 if TYPE_CHECKING:
+    from safetensors import safe_open
     from torch import Tensor
 
 PER_FILE = 64
-_FIELDS = ("src", "tgt", "line", "origin", "src_unknown", "tgt_unknown", "alternatives")
 
 
-def encode(sentences: Sequence[Sentence], first: int) -> tuple[dict[str, Tensor], Any]:
+class _Entry(TypedDict, total=False):
+    """All of a sentence but its tensors. Older formats lack some of the keys."""
+
+    src: list[str]
+    tgt: list[str]
+    line: int | None
+    origin: Origin | None
+    src_unknown: list[int]
+    tgt_unknown: list[int]
+    alternatives: list[dict[str, float]]
+    states: list[str]  # The names of its tensors.
+    log_probs: bool  # Whether it has that tensor too.
+
+
+class About(TypedDict):
+    """What a file says beside its tensors. In format 1, it is the list of sentences alone."""
+
+    sentences: list[_Entry]
+    states: dict[str, StateKey]
+
+
+def encode(sentences: Sequence[Sentence], first: int) -> tuple[dict[str, Tensor], About]:
     """The tensors of one file, and its `about`."""
-    tensors: dict[str, Any] = {}
-    keys: dict[str, Any] = {}
-    entries = []
+    tensors: dict[str, Tensor] = {}
+    keys: dict[str, StateKey] = {}
     for index, sentence in enumerate(sentences, first):
         tensors |= {f"{index}/{name}": state for name, state in sentence.states.items()}
         if sentence.log_probs is not None:
             tensors[f"{index}/log_probs"] = sentence.log_probs
-        entry = {field: getattr(sentence, field) for field in _FIELDS}
-        entries.append(
-            entry | {"states": [*sentence.states], "log_probs": f"{index}/log_probs" in tensors}
-        )
         keys |= sentence.state_keys
-    return tensors, {"sentences": entries, "states": keys}
+    return tensors, About(sentences=list(map(_entry, sentences)), states=keys)
+
+
+def _entry(sentence: Sentence) -> _Entry:
+    return _Entry(
+        src=sentence.src,
+        tgt=sentence.tgt,
+        line=sentence.line,
+        origin=sentence.origin,
+        src_unknown=sentence.src_unknown,
+        tgt_unknown=sentence.tgt_unknown,
+        alternatives=sentence.alternatives,
+        states=list(sentence.states),
+        log_probs=sentence.log_probs is not None,
+    )
 
 
 class Part(NamedTuple):
@@ -87,14 +117,16 @@ class Sentences(Sequence[Sentence]):
         return RunError(f"{self._parts[0].path.parent} is damaged: sentence {index} has no file")
 
 
-def _contents(about: Any) -> tuple[list[Any], dict[str, StateKey]]:
+def _contents(about: object) -> tuple[list[_Entry], dict[str, StateKey]]:
     if isinstance(about, list):
         return about, {name: _format_1_key(name) for entry in about for name in entry["states"]}
-    size = len(StateKey._fields)
-    return about["sentences"], {n: StateKey(*key[:size]) for n, key in about["states"].items()}
+    about = cast(About, about)
+    size = len(StateKey._fields)  # A later release may add fields.
+    keys = {name: StateKey(*cast(StateKey, key[:size])) for name, key in about["states"].items()}
+    return about["sentences"], keys
 
 
-def _sentence(file: Any, index: int, entry: Any, keys: dict[str, StateKey]) -> Sentence:
+def _sentence(file: safe_open, index: int, entry: _Entry, keys: dict[str, StateKey]) -> Sentence:
     origin = entry.get("origin")
     return Sentence(
         list(map(str, entry["src"])),

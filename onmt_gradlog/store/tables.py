@@ -11,7 +11,7 @@ import io
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_type_hints
+from typing import TYPE_CHECKING, SupportsInt, get_type_hints
 
 import numpy as np
 
@@ -47,11 +47,14 @@ _PART = 500_000  # Bytes.
 _NUMBER = "%.9g"  # Nine digits hold any float32.
 
 
-def encode(rows: Iterable[Iterable[Any]]) -> bytes:
+Cell = str | float | SupportsInt | None
+
+
+def encode(rows: Iterable[Iterable[Cell]]) -> bytes:
     return "".join("\t".join(map(_cell, row)) + "\n" for row in rows).encode()
 
 
-def _cell(value: Any) -> str:
+def _cell(value: Cell) -> str:
     if isinstance(value, str):
         return value if value.isprintable() else ascii(value)[1:-1]
     if isinstance(value, float):

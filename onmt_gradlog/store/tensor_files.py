@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from operator import itemgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from numpy import ndarray
 from safetensors import SafetensorError, safe_open
@@ -24,6 +24,8 @@ from ..util.messages import listed, nearest
 from .folder import warn_damaged, whole_or_absent
 
 if TYPE_CHECKING:
+    import numpy as np
+    import torch
     from torch import Tensor
 
 _TYPE_CODES = {
@@ -50,10 +52,10 @@ def dense_size(tensors: Iterable[Tensor]) -> int:
 class Content:
     """A file that is laid out but not yet written. `about` is anything that JSON can hold."""
 
-    def __init__(self, tensors: Mapping[str, Tensor | ndarray], about: Any = None) -> None:
+    def __init__(self, tensors: Mapping[str, Tensor | ndarray], about: object = None) -> None:
         described = [(name, t, *_code_and_width(t.dtype)) for name, t in tensors.items()]
         described.sort(key=itemgetter(3), reverse=True)  # Widest first, so that all are aligned.
-        header: dict[str, Any] = {"__metadata__": {"about": json.dumps(about)}}
+        header: dict[str, object] = {"__metadata__": {"about": json.dumps(about)}}
         offset = 0
         for name, tensor, code, width in described:
             start, offset = offset, offset + math.prod(tensor.shape) * width
@@ -72,7 +74,7 @@ class Content:
 
 
 @functools.cache
-def _code_and_width(dtype: Any) -> tuple[str, int]:
+def _code_and_width(dtype: torch.dtype | np.dtype) -> tuple[str, int]:
     name = str(dtype).removeprefix("torch.")
     return ("C64", 8) if name.startswith("complex") else (_TYPE_CODES[name], dtype.itemsize)
 
@@ -94,8 +96,12 @@ def _bytes(tensor: Tensor | ndarray) -> memoryview | bytes:
 
 
 @contextmanager
-def opened(path: Path, framework: str = "pt") -> Iterator[tuple[Any, Any]]:
-    """The library's handle and the file's `about`. Any fault in either is a RunError."""
+def opened(path: Path, framework: str = "pt") -> Iterator[tuple[safe_open, object]]:
+    """The library's handle and the file's `about`.
+
+    A fault in either is a RunError. That includes an `about` that turns out, inside the block,
+    not to have the form that the caller expects.
+    """
     try:
         with safe_open(str(path), framework) as file:
             yield file, json.loads((file.metadata() or {}).get("about", "null"))

@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from io import FileIO
 from pathlib import Path
-from typing import Any
 
 from numpy import ndarray
 from torch import Tensor
 
+from ..datatypes.launch_info import LaunchInfo
 from ..datatypes.lines import Lines
 from ..datatypes.measurements import Measurement
 from ..datatypes.outputs import GradientFlow, SentenceStates, WholeTensors
@@ -47,7 +47,7 @@ class RunWriter:
         self,
         path: str,
         first_step: int,
-        about: Mapping[str, Any],
+        about: LaunchInfo,
         *,
         key: str = "gradlog_dir",
         continues: Callable[[Path], bool],
@@ -91,7 +91,7 @@ class RunWriter:
                 self._last_shown,
             )
 
-    def describe(self, about: Mapping[str, Any]) -> None:
+    def describe(self, about: LaunchInfo) -> None:
         folder.write_json(self._launch / launches.ABOUT, about)
         self._size += (self._launch / launches.ABOUT).stat().st_size
 
@@ -218,7 +218,9 @@ class RunWriter:
             rest = rest[self._files[name].write(rest) :]
         self._size += len(data)
 
-    def _save(self, name: str, tensors: Mapping[str, Tensor | ndarray], about: Any = None) -> bool:
+    def _save(
+        self, name: str, tensors: Mapping[str, Tensor | ndarray], about: object = None
+    ) -> bool:
         content = tensor_files.Content(tensors, about)
         if not self.has_room(content.size):
             return False

@@ -18,6 +18,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from ..capture.parameters import Parameters
+from ..datatypes.launch_info import LaunchInfo
 from ..datatypes.rows import StepRow
 from ..datatypes.trainers import TrainerInfo
 from ..diagnose.facts import EndOfRun, Validation
@@ -166,7 +167,7 @@ class Recorder:
             describe_parameters(self._run, self.parameters)
             self._destination.write(lambda writer: writer.describe(self._about()))
 
-    def _about(self) -> dict[str, object]:
+    def _about(self) -> LaunchInfo:
         return launches.describe(self._trainer, self.options, self.parameters.inventory())
 
     def _announce(self, writer: RunWriter) -> None:
