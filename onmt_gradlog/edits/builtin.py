@@ -1,7 +1,7 @@
 """The built-in edits, and the checks of their options."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
@@ -42,7 +42,7 @@ def project(grads: Grads, context: Context, matrix: Tensor) -> None:
 def autoclip(grads: Grads, context: Context, percentile: float = 10) -> None:
     """Clip ‖g‖ at a percentile of all its values so far (Seetharaman et al., 2020)."""
     norm = _joint_norm(grads)
-    seen = context.state.get("norms", torch.zeros(0, dtype=torch.float64)).cpu()
+    seen = cast(Tensor, context.state.get("norms", torch.zeros(0, dtype=torch.float64))).cpu()
     seen = context.state["norms"] = torch.cat([seen, seen.new_tensor([norm])])
     limit = float(np.percentile(seen.numpy(), percentile))
     if norm > limit:
@@ -54,7 +54,8 @@ def grokfast(grads: Grads, context: Context, alpha: float = 0.98, gain: float = 
     for name, grad in grads.items():
         if name not in context.state:
             context.state[name] = grad.clone()
-        slow = context.state[name] = context.state[name].to(grad).lerp_(grad, 1 - alpha)
+        slow = cast(Tensor, context.state[name]).to(grad)
+        context.state[name] = slow.lerp_(grad, 1 - alpha)
         grad.add_(slow, alpha=gain)
 
 
@@ -67,7 +68,7 @@ BUILTIN: dict[str, Callable[..., None]] = {
 }
 
 
-def check_option(option: str, value: Any, params: Mapping[str, Tensor]) -> Any:
+def check_option(option: str, value: object, params: Mapping[str, Tensor]) -> object:
     """The value as a built-in edit takes it, or a ValueError that says what it should be."""
     if option == "matrix":
         return _matrix(value, params)
@@ -79,7 +80,7 @@ def check_option(option: str, value: Any, params: Mapping[str, Tensor]) -> Any:
     return number(value)
 
 
-def _matrix(source: Any, params: Mapping[str, Tensor]) -> Tensor:
+def _matrix(source: object, params: Mapping[str, Tensor]) -> Tensor:
     file = path(source)
     try:
         if file.endswith(".npy"):

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 
@@ -18,4 +17,4 @@ class Context:
     # For each name, up to `history` earlier unedited gradients on the CPU, oldest first.
     history: Mapping[str, Tensor]
     # The edit's own tensors and numbers. They are saved beside each checkpoint.
-    state: dict[str, Any]
+    state: dict[str, object]

@@ -3,7 +3,6 @@
 import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +23,7 @@ class Stage:
 
     edit: Edit
     history: History
-    state: dict[str, Any] = field(default_factory=dict)
+    state: dict[str, object] = field(default_factory=dict)
 
 
 class Pipeline:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
+from typing import TypeVar
 
 from torch import Tensor
 
@@ -18,6 +18,7 @@ from ..options import globs, whole
 from ..util.messages import nearest
 from .builtin import BUILTIN, check_option
 
+_Value = TypeVar("_Value")
 _KEYS = ("use", "match", "options", "history")
 
 
@@ -27,14 +28,14 @@ class Edit:
 
     use: str
     label: str
-    function: Callable[..., Any]
+    function: Callable[..., object]
     match: tuple[str, ...]
     params: dict[str, Tensor]
-    options: dict[str, Any]
+    options: dict[str, object]
     history: int
 
 
-def parse_edits(entries: Sequence[Any], parameters: Parameters) -> list[Edit]:
+def parse_edits(entries: Sequence[object], parameters: Parameters) -> list[Edit]:
     edits, problems = [], []
     files: dict[str, ModuleType] = {}
     for position, entry in enumerate(entries, 1):
@@ -47,7 +48,9 @@ def parse_edits(entries: Sequence[Any], parameters: Parameters) -> list[Edit]:
     return edits
 
 
-def _parse(position: int, entry: Any, parameters: Parameters, files: dict[str, ModuleType]) -> Edit:
+def _parse(
+    position: int, entry: object, parameters: Parameters, files: dict[str, ModuleType]
+) -> Edit:
     if not isinstance(entry, Mapping) or "use" not in entry:
         raise ValueError("must be a mapping such as {use: scale, options: {factor: 0.5}}")
     for key in entry:
@@ -84,14 +87,16 @@ def matched(match: Sequence[str], parameters: Parameters) -> dict[str, Tensor]:
     return {name: parameters.tensors[name] for name in names if name in parameters.tensors}
 
 
-def _checked(key: str, convert: Callable[..., Any], *args: Any) -> Any:
+def _checked(key: str, convert: Callable[..., _Value], *args: object) -> _Value:
     try:
         return convert(*args)
     except ValueError as error:
         raise ValueError(f"{key}: {error}") from error
 
 
-def _check_signature(use: str, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
+def _check_signature(
+    use: str, function: Callable[..., object], options: Mapping[str, object]
+) -> None:
     signature = inspect.signature(function)
     try:
         signature.bind_partial(None, None, **options)  # Names a wrong option before a missing one.
@@ -101,7 +106,7 @@ def _check_signature(use: str, function: Callable[..., Any], options: Mapping[st
         raise ValueError(f"options do not fit {use}({takes}): {error}") from None
 
 
-def _function(use: Any, files: dict[str, ModuleType]) -> Callable[..., Any]:
+def _function(use: object, files: dict[str, ModuleType]) -> Callable[..., object]:
     if callable(use):
         return use
     source, _, name = str(use).rpartition(":")
