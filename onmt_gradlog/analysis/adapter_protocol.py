@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +28,7 @@ class Example:
     line: int
     src: list[str]
     tgt: list[str]
-    extra: dict[str, Any] = field(default_factory=dict)  # The framework's own, such as features.
+    extra: dict[str, object] = field(default_factory=dict)  # The framework's own, such as features.
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,8 @@ class Batch:
     """One call of the model, with its token ids as (sentences, time) in any framework."""
 
     native: object  # The framework's own batch, which only its adapter looks into.
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
     src: Tensor
     src_lengths: Tensor
     gold: Tensor  # What each position must predict. A view of the framework's own targets.
@@ -154,7 +154,7 @@ class Adapter(Protocol):
     def plain_kernels(self) -> AbstractContextManager[None]:
         """Inside, the model uses no compiled kernel that autograd cannot see through."""
 
-    def splitter(self, corpus: Mapping[str, Any] | None) -> Splitter:
+    def splitter(self, corpus: Mapping[str, object] | None) -> Splitter:
         """For a corpus's entry in a config. None tokenises like the first training corpus."""
 
     def batch(self, examples: Sequence[Example]) -> Batch:
@@ -166,7 +166,7 @@ class Adapter(Protocol):
     def encode(self, batch: Batch) -> None:
         """Runs the encoder alone."""
 
-    def predict(self, batch: Batch, outputs: Any) -> Prediction:
+    def predict(self, batch: Batch, outputs: object) -> Prediction:
         """From what the model returned."""
 
     def translate(self, examples: Sequence[Example]) -> list[list[str]]:

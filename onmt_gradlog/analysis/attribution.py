@@ -6,7 +6,6 @@ position of them all.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
@@ -79,7 +78,7 @@ def _pass(
     seen: list[Tensor] = []
     assert site is not None
 
-    def scale(module: Any, args: Any, output: Tensor) -> Tensor | None:
+    def scale(module: object, args: object, output: Tensor) -> Tensor | None:
         if seen:  # The decoder may read the same table.
             return None
         vectors = site.arrange(output.detach())

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -36,7 +35,7 @@ class Blame:
         if not self.place and tensor is not None and not tensor.isfinite().all():
             self.culprit, self.place = culprit, place
 
-    def _enter(self, name: str, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _enter(self, name: str, module: nn.Module, args: tuple[object, ...]) -> tuple[object, ...]:
         self._running.append(name)
         place = f"the backward output of {self._labels[name]}"
 

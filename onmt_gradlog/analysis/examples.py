@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from ..errors import UsageError
 from ..util.messages import logger, nearest
@@ -53,7 +53,7 @@ class Text:
         return cls(path)
 
     @classmethod
-    def of_argument(cls, name: str, lines: Any) -> "Text":
+    def of_argument(cls, name: str, lines: Iterable[str | Iterable[str]]) -> "Text":
         """Each line is a string, or a list of tokens."""
         try:
             if isinstance(lines, str | bytes):
@@ -77,7 +77,7 @@ class Corpus(NamedTuple):
     name: str = ""
     # Its entry under `data` in a config, with `transforms` filled in. Without one, the text is
     # tokenised like the checkpoint's first corpus.
-    settings: Mapping[str, Any] | None = None
+    settings: Mapping[str, object] | None = None
 
     @property
     def files(self) -> str:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 import torch.utils.checkpoint
@@ -74,7 +73,9 @@ def states_only(model: nn.Module) -> Iterator[None]:
 def _without_checkpointing() -> Iterator[None]:
     """Reentrant gradient checkpointing refuses `autograd.grad`, so its functions run plainly."""
 
-    def run_plainly(function: Callable[..., Any], keeps_random_state: bool, *args: Any) -> Any:
+    def run_plainly(
+        function: Callable[..., object], keeps_random_state: bool, *args: object
+    ) -> object:
         return function(*args)
 
     with shadow(torch.utils.checkpoint, CheckpointFunction=SimpleNamespace(apply=run_plainly)):

@@ -1,9 +1,9 @@
 """The weights of multi-head attention, also where a fused kernel never forms them."""
 
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..util.autocast import without_autocast_cache
 from ..util.shadow import shadow
-from .layout import ModuleCall
+from .layout import ModuleCall, second_output
 
 _MASKS = ("mask", "attn_mask")
 
@@ -22,8 +22,8 @@ def head_weights(call: ModuleCall) -> Tensor:
     Where the pass gave none, the module runs again for the wanted sentences alone: off the
     graph, and without dropout, so that it draws no random number.
     """
-    if call.output[1] is not None:
-        return call.output[1]
+    if isinstance(weights := second_output(call), Tensor):
+        return weights
     return _run_again(call, slice(call.sentences))
 
 
@@ -38,9 +38,10 @@ def head_logits(call: ModuleCall, rows: slice) -> Tensor:
 
 
 def _run_again(call: ModuleCall, rows: slice) -> Tensor:
-    def cut(value: Any) -> Any:
-        has_rows = isinstance(value, Tensor) and value.dim() > 2 and len(value) > 1
-        return value[rows] if has_rows else value
+    def cut(value: object) -> object:
+        if isinstance(value, Tensor) and value.dim() > 2 and len(value) > 1:  # It has rows.
+            return value[rows]
+        return value
 
     masks = {name: cut(call.kwargs[name]) for name in _MASKS if name in call.kwargs}
     kwargs = call.kwargs | masks
@@ -62,10 +63,14 @@ class _SoftmaxInput(TorchFunctionMode):
         self.scores: list[Tensor] = []
 
     def __torch_function__(
-        self, function: Any, types: object, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         if function in (nn.functional.softmax, torch.softmax, Tensor.softmax):
-            self.scores.append(args[0])
+            self.scores.append(cast(Tensor, args[0]))
         return function(*args, **kwargs or {})
 
 
@@ -77,7 +82,9 @@ def _takes_return_attn(module: nn.Module) -> bool:
 def unfused(attentions: Iterable[nn.Module]) -> Iterator[None]:
     """A fused kernel has no second derivative, and applies its dropout even in eval mode."""
 
-    def ask_for_weights(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    def ask_for_weights(
+        module: nn.Module, args: object, kwargs: dict[str, object]
+    ) -> tuple[object, dict[str, object]]:
         return args, kwargs | {"return_attn": True}
 
     with ExitStack() as hooks:

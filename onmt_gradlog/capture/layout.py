@@ -1,8 +1,8 @@
 """Neutral descriptions of where a model's states can be seen."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 from torch import Tensor, nn
 
@@ -15,18 +15,23 @@ class ModuleCall(NamedTuple):
     """One call of a module, as a forward hook sees it."""
 
     module: nn.Module
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    output: Any
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+    output: object
     sentences: int | None  # How many of the batch's first rows are wanted; None for all.
 
 
 def first_input(call: ModuleCall) -> Tensor:
-    return call.args[0]
+    return cast(Tensor, call.args[0])
 
 
 def first_output(call: ModuleCall) -> Tensor:
-    return call.output[0] if isinstance(call.output, tuple) else call.output
+    return cast(Tensor, call.output[0] if isinstance(call.output, tuple) else call.output)
+
+
+def second_output(call: ModuleCall) -> object:
+    """An attention or a decoder returns its attention weights here, in a form of its own."""
+    return cast(Sequence[object], call.output)[1]
 
 
 def unchanged(tensor: Tensor) -> Tensor:

@@ -1,13 +1,13 @@
 """A model's parameters by name, with their groups, layers, aliases and gates."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from ..datatypes.launch_info import ParameterInfo
 from ..datatypes.layers import layer_of
 from ..util.globs import matches, unmatched
 from ..util.shards import is_sharded, local
@@ -114,10 +114,14 @@ class Parameters:
         """Like `gradients`, these are this rank's blocks if the model is sharded."""
         return {name: local(tensor) for name, tensor in self.tensors.items()}
 
-    def inventory(self) -> list[dict[str, Any]]:
+    def inventory(self) -> list[ParameterInfo]:
         return [
-            {"name": name, "shape": list(tensor.shape), "trainable": tensor.requires_grad}
-            | {"aliases": self.aliases[name][1:]}
+            ParameterInfo(
+                name=name,
+                shape=list(tensor.shape),
+                trainable=tensor.requires_grad,
+                aliases=self.aliases[name][1:],
+            )
             for name, tensor in self.tensors.items()
         ]
 
@@ -140,7 +144,7 @@ class Parameters:
         return found
 
 
-def _contained(value: Any, depth: int) -> Iterator[Tensor]:
+def _contained(value: object, depth: int) -> Iterator[Tensor]:
     if not depth or not isinstance(value, dict | list | tuple | set):
         return
     for item in value.values() if isinstance(value, dict) else value:

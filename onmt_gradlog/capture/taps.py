@@ -7,8 +7,8 @@ so there this pass draws other masks than the whole module would.
 """
 
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,18 +18,28 @@ from torch.overrides import TorchFunctionMode
 
 from .tape import Tape
 
-_KERNELS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+# A state is `h`, or for an LSTM `h` and `c`.
+State = Tensor | Sequence[Tensor]
+
+_KERNELS: Sequence[Callable[..., Sequence[Tensor]]] = (
+    torch.lstm,
+    torch.gru,
+    torch.rnn_tanh,
+    torch.rnn_relu,
+)
 
 
-def tapped_forward(module: nn.Module, tape: Tape, input: Any, hx: Any = None) -> Any:
+def tapped_forward(
+    module: nn.Module, tape: Tape, input: Tensor | PackedSequence, hx: State | None = None
+) -> object:
     """The last two are named as torch names them, since a caller may pass them by keyword."""
     if isinstance(module, nn.RNNCellBase):
-        return _cell_forward(module, tape, input, hx)
+        return _cell_forward(module, tape, cast(Tensor, input), hx)
     with _LayerByLayer(module, tape, input if isinstance(input, PackedSequence) else None):
         return type(module).forward(module, input, hx)
 
 
-def _cell_forward(cell: nn.RNNCellBase, tape: Tape, inputs: Tensor, hx: Any) -> Any:
+def _cell_forward(cell: nn.RNNCellBase, tape: Tape, inputs: Tensor, hx: State | None) -> State:
     result = type(cell).forward(cell, inputs, hx)
     # The clone of c gets only what comes from later calls. Whether c itself also gets the path
     # through this call's h depends on the kernel.
@@ -49,6 +59,23 @@ def _cell_forward(cell: nn.RNNCellBase, tape: Tape, inputs: Tensor, hx: Any) -> 
     return (h, *memory) if memory else h
 
 
+class _KernelArguments(NamedTuple):
+    """What torch gives its kernel for a padded batch, in that order.
+
+    For a packed batch, the batch sizes come after `data`, and `batch_first` is left out.
+    """
+
+    data: Tensor
+    hx: State
+    weights: Sequence[Tensor]
+    bias: bool
+    layers: int
+    rate: float
+    training: bool
+    bidirectional: bool
+    batch_first: bool
+
+
 class _LayerByLayer(TorchFunctionMode):
     """Catches the call of torch's kernel for a whole RNN, and makes one call for each layer."""
 
@@ -58,22 +85,29 @@ class _LayerByLayer(TorchFunctionMode):
         self._tape = tape
         self._packed = packed
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., Sequence[Tensor]],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         if func not in _KERNELS:
             return func(*args, **(kwargs or {}))
-        before: tuple[Any, ...]
-        last: tuple[Any, ...]
         if self._packed is None:
-            data, hx, weights, bias, layers, rate, training, both, batch_first = args
-            before, last = (), (False,)
+            given = _KernelArguments._make(args)
+            sizes, last = [], [False]  # We always call it time-first.
         else:
-            data, sizes, hx, weights, bias, layers, rate, training, both = args
-            before, last, batch_first = (sizes,), (), False
+            given = _KernelArguments._make([args[0], *args[2:], False])
+            sizes, last = [args[1]], []
+        data, hx, weights, bias, layers, rate, training, bidirectional, batch_first = given
         # One layer has nothing to drop, but cuDNN draws a random seed whenever the rate is over 0.
         kernel_rate = rate if layers == 1 else 0.0
-        after = (bias, 1, kernel_rate, training, both, *last)
+        after = (bias, 1, kernel_rate, training, bidirectional, *last)
 
-        def kernel(data: Tensor, start: Sequence[Tensor], weights: Sequence[Tensor]) -> Any:
+        def kernel(
+            data: Tensor, start: Sequence[Tensor], weights: Sequence[Tensor]
+        ) -> Sequence[Tensor]:
             if layers > 1 and not bias and not data.is_cpu:
                 # cuDNN keeps all the layers in one buffer. Given views of it, it would read the
                 # next layer's weights as this layer's biases.
@@ -81,7 +115,7 @@ class _LayerByLayer(TorchFunctionMode):
             with warnings.catch_warnings():
                 # cuDNN notes that one layer's weights are not a whole buffer, and copies them.
                 warnings.filterwarnings("ignore", "RNN module weights are not part of")
-                return func(data, *before, start if len(start) > 1 else start[0], weights, *after)
+                return func(data, *sizes, start if len(start) > 1 else start[0], weights, *after)
 
         # The kernel works time-first, and dropout masks follow the memory layout.
         data = data.transpose(0, 1) if batch_first else data
@@ -90,7 +124,7 @@ class _LayerByLayer(TorchFunctionMode):
 
     def _run(
         self,
-        kernel: Callable[..., Any],
+        kernel: Callable[[Tensor, Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]],
         data: Tensor,
         initial: Sequence[Tensor],
         weights: Sequence[Tensor],
@@ -157,7 +191,7 @@ class _PackedRows(_Rows):
         return state.transpose(0, 1)[self._places]
 
 
-def _each(hx: Any) -> Sequence[Tensor]:
+def _each(hx: State | None) -> Sequence[Tensor]:
     return () if hx is None else (hx,) if isinstance(hx, Tensor) else hx
 
 

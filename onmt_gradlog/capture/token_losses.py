@@ -5,7 +5,7 @@ that costs next to nothing, and is exact with label smoothing and under autocast
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
@@ -14,7 +14,16 @@ from torch import Tensor
 _DEPTH = 8
 
 
-def nearby_operations(loss: Tensor, name: str, depth: int = _DEPTH) -> Iterator[Any]:
+class Operation(Protocol):
+    """What a node of autograd's graph has saved for the backward pass. This depends on its name."""
+
+    _saved_result: Tensor  # LogSoftmax has this, and NllLoss has the others.
+    _saved_self: Tensor
+    _saved_target: Tensor
+    _saved_ignore_index: int
+
+
+def nearby_operations(loss: Tensor, name: str, depth: int = _DEPTH) -> Iterator[Operation]:
     """The nodes of autograd's graph under `loss` whose name starts so, nearest first."""
     level = [loss.grad_fn] if loss.grad_fn else []
     seen = set(level)
@@ -22,7 +31,7 @@ def nearby_operations(loss: Tensor, name: str, depth: int = _DEPTH) -> Iterator[
         below = []
         for node in level:
             if node.name().startswith(name):
-                yield node
+                yield cast(Operation, node)
                 continue
             for parent, _ in node.next_functions:
                 if parent is not None and parent not in seen:

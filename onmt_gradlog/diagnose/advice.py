@@ -1,7 +1,5 @@
 """What to try, in the trainer's own words and with the values that are in force."""
 
-from typing import Any
-
 from ..datatypes.trainers import TrainerInfo
 
 
@@ -14,8 +12,13 @@ class Advice:
         # An option goes by the last part of its name, so that Eole's nested ones count too.
         self._config = {key.rpartition(".")[2]: value for key, value in trainer.config.items()}
 
-    def value(self, option: str) -> Any:
+    def value(self, option: str) -> object:
         return self._config.get(option)
+
+    def number(self, option: str) -> float:
+        """0 if the option is missing, or is not a number."""
+        value = self.value(option)
+        return value if isinstance(value, int | float) else 0
 
     def has(self, option: str) -> bool:
         return option in self._config
@@ -70,12 +73,12 @@ class Advice:
             return f"start from smaller weights, or {self.lower_rate()}"
         is_uniform = self._config.get("param_init_method", "uniform") == "uniform"
         is_read = is_uniform and not self.value("param_init_glorot")
-        if is_read and (self.value("param_init") or 0) > 0.1:
+        if is_read and self.number("param_init") > 0.1:
             return f"{self.change('lower', 'param_init')} toward 0.1"
         return self.lower_rate()
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     if isinstance(value, list | tuple) and len(value) == 1:
         return _shown(value[0])
     if isinstance(value, bool):

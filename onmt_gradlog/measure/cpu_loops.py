@@ -4,8 +4,13 @@ Values are taken a block at a time, so that all the work after the read is done 
 summed in float64, where no float32 can overflow or underflow.
 """
 
+from __future__ import annotations
+
 import math
-from typing import Any
+from collections.abc import Callable, Sequence
+from ctypes import c_void_p
+from types import NoneType
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import numba
 import numpy as np
@@ -14,6 +19,17 @@ from numba.extending import intrinsic
 from numpy import ndarray
 
 from .summaries import COUNT, HIGH, LOW, MEAN, NONFINITE, NOTHING, SHIFT, SPREAD, ZEROS
+
+if TYPE_CHECKING:
+    from numba.core.base import BaseContext
+    from numba.core.types import Type
+    from numba.core.typing import Signature
+
+    # An intrinsic gets the types of its arguments. It returns its signature, and a function that
+    # writes its machine code.
+    Intrinsic = tuple[Signature, Callable[..., ir.Value | None]]
+
+_Result = TypeVar("_Result")
 
 # What is measured: the source's norm alone; the source; the source, as it is copied; the source
 # less the copy; and that difference, as it replaces the copy.
@@ -29,22 +45,26 @@ _compiled = numba.njit(
 )
 
 
-def _intrinsic(typer: Any) -> Any:
-    """Untyped, since callers leave out the first argument."""
-    return intrinsic(typer)
+def _intrinsic(returns: type[_Result]) -> Callable[[object], Callable[..., _Result]]:
+    """Numba's decorator, typed for callers: they give values, and leave out the first argument."""
+    return cast(Callable[[object], Callable[..., _Result]], intrinsic)
 
 
-@_intrinsic
-def _pointer(context: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+@_intrinsic(returns=c_void_p)
+def _pointer(context: object, address: Type) -> Intrinsic:
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
         return builder.inttoptr(args[0], context.get_value_type(numba.types.voidptr))
 
     return numba.types.voidptr(address), generate
 
 
-@_intrinsic
-def _prefetch(context: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+@_intrinsic(returns=NoneType)
+def _prefetch(context: object, address: Type) -> Intrinsic:
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> None:
         pointer = builder.inttoptr(args[0], context.get_value_type(numba.types.voidptr))
         # For reading, into the second cache, as data.
         hints = [context.get_constant(numba.int32, hint) for hint in (0, 2, 1)]
@@ -55,11 +75,13 @@ def _prefetch(context: Any, address: Any) -> Any:
     return numba.types.void(address), generate
 
 
-@_intrinsic
-def _add_atomically(context: Any, vector: Any, index: Any, amount: Any) -> Any:
+@_intrinsic(returns=int)
+def _add_atomically(context: object, vector: Type, index: Type, amount: Type) -> Intrinsic:
     """To an int64 that other threads add to as well. Returns its earlier value."""
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def generate(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
         data = context.make_array(vector)(context, builder, args[0]).data
         return builder.atomic_rmw("add", builder.gep(data, [args[1]]), args[2], "monotonic")
 
@@ -172,7 +194,7 @@ def _read(
 
 
 @_compiled
-def _sum_of_squares(block: ndarray) -> Any:
+def _sum_of_squares(block: ndarray) -> float:
     total = np.float64(0)
     for i in range(len(block)):
         total += np.float64(block[i]) * np.float64(block[i])
@@ -180,7 +202,9 @@ def _sum_of_squares(block: ndarray) -> Any:
 
 
 @_compiled
-def _moments(block: ndarray, less: ndarray | None, into: ndarray | None) -> tuple[Any, ...]:
+def _moments(
+    block: ndarray, less: ndarray | None, into: ndarray | None
+) -> tuple[float, float, float, float, int]:
     """The mean, the sum of squared deviations, the minimum, the maximum and the zeros.
 
     The difference and the copy share the loop, so that memory is busy during the arithmetic.
@@ -204,11 +228,11 @@ def _moments(block: ndarray, less: ndarray | None, into: ndarray | None) -> tupl
         np.int32(_ordered(low)).view(np.float32),
         np.int32(_ordered(high)).view(np.float32),
     )
-    return first + shift, squares - total * shift, least, most, zeros
+    return first + shift, squares - total * shift, float(least), float(most), int(zeros)
 
 
 @_compiled
-def _ordered(bits: Any) -> Any:
+def _ordered(bits: np.int32) -> np.int32:
     """Integers that sort as their floats do, since only those have a minimum in SIMD."""
     return np.int32(bits ^ ((bits >> 31) & _MAGNITUDE))
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 from torch.nn.utils import clip_grad_norm_
@@ -88,9 +87,9 @@ class Step:
         self,
         params: Iterable[Tensor],
         max_norm: float,
-        *args: Any,
+        *args: object,
         using: Callable[..., Tensor] = clip_grad_norm_,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> Tensor:
         """Clips as `using` does, and notes its factor: its fp32 norm is not quite the true one."""
         params = [params] if isinstance(params, Tensor) else list(params)

@@ -127,7 +127,7 @@ class NotLearning(Rule):
         """How many times larger a warm-up will yet make the rate. Infinite if that is unknown."""
         if not self._is_warming_up:
             return 1
-        return max(1, (self.advice.value(self.run.terms.warm_up) or math.inf) / step)
+        return max(1, (self.advice.number(self.run.terms.warm_up) or math.inf) / step)
 
     def _too_low(self, row: StepRow, evidence: str) -> Finding:
         cure, rate = self.advice.higher_rate(), row.learning_rate

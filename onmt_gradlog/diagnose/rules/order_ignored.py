@@ -36,7 +36,8 @@ class OrderIgnored(Rule):
         )
 
     def _position_type(self) -> str:
-        return self.advice.value("position_encoding_type") or ""
+        value = self.advice.value("position_encoding_type")
+        return value if isinstance(value, str) else ""
 
     def _has_relative_positions(self) -> bool:
         """They act through the attention weights, which start out nearly equal."""

@@ -91,7 +91,7 @@ class UnknownTokens(Rule):
                 "The text is split into subword pieces, but the vocabulary holds whole words. "
                 "Build it again, with the same transforms."
             )
-        if len(words.vocabulary) >= (self.advice.value(limit) or math.inf):
+        if len(words.vocabulary) >= (self.advice.number(limit) or math.inf):
             return (
                 f"The vocabulary is cut at {limit}. {self.advice.change('Raise', limit)}, or split "
                 "the text into subwords."
