@@ -57,7 +57,7 @@ class GradlogCallback(transformers.TrainerCallback):
         >>> trainer = Trainer(model, args, ..., callbacks=[GradlogCallback(log_all=True)])
     """
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, **options: object) -> None:
         self._options = loop_options(options, "GradlogCallback", default_interval=None)
         self._training: _Training | None = None
 
@@ -166,7 +166,7 @@ class _Training:
             self.loop.attempt("the batches' samples", name_rows)
 
     def _backward(
-        self, plain: Callable[..., Any], accelerator: Any, loss: Tensor, **kw: Any
+        self, plain: Callable[..., Any], accelerator: Any, loss: Tensor, **kw: object
     ) -> Any:
         if self._is_ours(accelerator):
             self._losses.append(loss.detach())

@@ -45,7 +45,7 @@ class GradlogCallback(pl.Callback):
         >>> trainer = lightning.Trainer(callbacks=[GradlogCallback(log_all=True)])
     """
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, **options: object) -> None:
         self._options = loop_options(options, "GradlogCallback", default_interval=None)
         self._fit: _Fit | None = None
 
@@ -85,7 +85,7 @@ class GradlogCallback(pl.Callback):
             self._fit.indices.new_epoch()
 
     def on_train_batch_start(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: object, batch_idx: int
     ) -> None:
         if self._fit:
             self._fit.loop.attempt("the batches' samples", partial(self._fit.name_rows, batch))
@@ -110,7 +110,7 @@ class GradlogCallback(pl.Callback):
         if fit:
             fit.undo.close()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """Lightning pickles its callbacks to start processes. Hooks do not travel."""
         return vars(self) | {"_fit": None}
 
@@ -136,7 +136,7 @@ class _Fit:
         self.undo.enter_context(intercept(plugin, "_after_closure", self._after_closure))
         self.undo.enter_context(intercept(self._trainer.lightning_module, "log", self._log))
 
-    def name_rows(self, batch: Any) -> None:
+    def name_rows(self, batch: object) -> None:
         ids = self.indices.take(getattr(self._trainer.train_dataloader, "dataset", None))
         values = (
             list(batch.values()) if hasattr(batch, "values") and hasattr(batch, "keys") else batch
@@ -158,12 +158,12 @@ class _Fit:
         }
         self.loop.validated(scores)
 
-    def _log(self, plain: Callable[..., Any], name: str, *args: Any, **kwargs: Any) -> Any:
+    def _log(self, plain: Callable[..., Any], name: str, *args: object, **kwargs: object) -> Any:
         if self._trainer.validating:
             self._validation_names.add(name)
         return plain(name, *args, **kwargs)
 
-    def _optimizer_step(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _optimizer_step(self, plain: Callable[..., Any], *args: object, **kwargs: object) -> Any:
         try:
             result = plain(*args, **kwargs)
         except BaseException as error:

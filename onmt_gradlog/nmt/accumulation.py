@@ -6,7 +6,7 @@ model's `forward`, the optimizer's `backward`, and the `update` that counts a ba
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -77,7 +77,7 @@ class Accumulation:
         return work
 
     def _forward(self, plain: Callable[..., object]) -> Callable[..., object]:
-        def forward(*args: Any, **kwargs: Any) -> object:
+        def forward(*args: object, **kwargs: object) -> object:
             if not self._is_paused:
                 self._hooks.close()
                 if torch.is_grad_enabled() and args and not self._is_second_look(args[0], kwargs):
@@ -86,14 +86,14 @@ class Accumulation:
 
         return forward
 
-    def _is_second_look(self, source: Tensor, kwargs: dict[str, Any]) -> bool:
+    def _is_second_look(self, source: object, kwargs: dict[str, object]) -> bool:
         """A fork may run the model twice on one batch, for one loss."""
         if not self._calls or kwargs.get("bptt"):
             return False
         return self.current.args[0] is source and not self.current.is_counted
 
-    def _begin_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        host, device = self._host, args[0].device
+    def _begin_call(self, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+        host, device = self._host, cast(Tensor, args[0]).device
         if kwargs.get("bptt"):  # The next chunk of the same batch.
             self._chunk += 1
             decoder_state = dict(vars(host.model.get_submodule("decoder"))["state"])
@@ -111,7 +111,7 @@ class Accumulation:
             call.listen_to(host.criterion, self._hooks)
 
     def _backward(self, plain: Callable[..., object]) -> Callable[..., object]:
-        def backward(*args: Any, **kwargs: Any) -> object:
+        def backward(*args: object, **kwargs: object) -> object:
             self._hooks.close()
             if self._calls:
                 self.current.reached_backward = True
@@ -120,7 +120,7 @@ class Accumulation:
         return backward
 
     def _update(self, plain: Callable[..., object]) -> Callable[..., object]:
-        def update(of_batch: Statistics, *args: Any, **kwargs: Any) -> object:
+        def update(of_batch: Statistics, *args: object, **kwargs: object) -> object:
             self._hooks.close()
             self._loss += float(of_batch.loss)
             self._tokens += int(self._host.tokens(of_batch))

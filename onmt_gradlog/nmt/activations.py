@@ -8,14 +8,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import cached_property, partial
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from ..analysis.adapter_protocol import Adapter
 from ..capture.attention import head_logits
-from ..capture.layout import InnerLayer, ModuleCall
+from ..capture.layout import InnerLayer, ModuleCall, first_output
 from ..datatypes.measurements import ACTIVATION, Measurement
 from ..datatypes.states import ENCODER
 from ..diagnose.facts import AttentionSpread, DeadUnits
@@ -96,7 +96,12 @@ class _Reading:
     def attach(self, hooks: ExitStack) -> None:
         def hook(module: nn.Module, read: Callable[[ModuleCall], None]) -> None:
             @torch.no_grad()
-            def on_call(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+            def on_call(
+                module: nn.Module,
+                args: tuple[object, ...],
+                kwargs: dict[str, object],
+                output: object,
+            ) -> None:
                 read(ModuleCall(module, args, kwargs, output, sentences=None))
 
             trapped = self._trap.hook(on_call)
@@ -153,10 +158,10 @@ class _Reading:
 
     def _read_feed_forward(self, layer: InnerLayer, call: ModuleCall) -> None:
         if (is_real := self._real_tokens(layer)) is not None:
-            module: Any = layer.module
-            is_active = (module.activation(call.output.clone()) != 0) & is_real[:, :, None]
+            activation = cast(Callable[[Tensor], Tensor], layer.module.activation)
+            is_active = (activation(first_output(call).clone()) != 0) & is_real[:, :, None]
             counts = torch.cat([is_real.sum().view(1), is_active.sum(dim=(0, 1))])
             self._sums.append((layer.name, counts.float()))
 
     def _read_logits(self, call: ModuleCall) -> None:
-        self._log_zs.append(call.output.float().logsumexp(dim=-1).flatten())
+        self._log_zs.append(first_output(call).float().logsumexp(dim=-1).flatten())

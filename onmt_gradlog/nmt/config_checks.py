@@ -3,13 +3,12 @@
 import os
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from ..analysis.examples import unknown_transform
 from ..errors import UsageError
 
 
-def data_problems(data: Any) -> Iterator[str]:
+def data_problems(data: object) -> Iterator[str]:
     """What is wrong with the shape of the section `data`, which names the corpora."""
     if not isinstance(data, dict):
         yield "data must hold named corpora, each with its path_src and path_tgt"
@@ -25,7 +24,7 @@ def data_problems(data: Any) -> Iterator[str]:
                 yield f"data.{name}.{key} must be one path"
 
 
-def transforms_of(section: Mapping[str, Any], default: Any = None) -> list[str]:
+def transforms_of(section: Mapping[str, object], default: object = None) -> list[str]:
     """The names under `transforms`, in a config or in one of its corpora."""
     names = section.get("transforms")
     if names is None:
@@ -33,7 +32,7 @@ def transforms_of(section: Mapping[str, Any], default: Any = None) -> list[str]:
     return list(map(str, names if isinstance(names, list) else [names]))
 
 
-def transform_problems(config: Mapping[str, Any], available: Collection[str]) -> Iterator[str]:
+def transform_problems(config: Mapping[str, object], available: Collection[str]) -> Iterator[str]:
     data = config.get("data")
     corpora = data.values() if isinstance(data, dict) else ()
     sections = [config, *(corpus for corpus in corpora if isinstance(corpus, dict))]

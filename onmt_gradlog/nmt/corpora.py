@@ -1,16 +1,16 @@
 """The training corpora that a config names. OpenNMT-py and Eole name them alike."""
 
 import os
-from typing import Any
 
 from ..analysis.examples import Corpus, Text
 from ..errors import UsageError
 from .config_checks import data_problems, transforms_of
 
 
-def training_corpora(config: Any, config_path: str) -> list[Corpus]:
+def training_corpora(config: object, config_path: str) -> list[Corpus]:
     """`config` is the content of the file at `config_path`."""
-    data = config.get("data") if isinstance(config, dict) else None
+    content = config if isinstance(config, dict) else {}
+    data = content.get("data")
     if not isinstance(data, dict) or not data.keys() - {"valid"}:
         raise UsageError(f"{config_path} names no training corpus under data")
     if problems := [f"{config_path}: {problem}" for problem in data_problems(data)]:
@@ -23,7 +23,7 @@ def training_corpora(config: Any, config_path: str) -> list[Corpus]:
             raise UsageError(f"{config_path}: data.{name} has no path_src")
         src = _text(corpus["path_src"])
         tgt = _text(corpus["path_tgt"]) if corpus.get("path_tgt") else None
-        settings = corpus | {"transforms": transforms_of(corpus, config.get("transforms"))}
+        settings = corpus | {"transforms": transforms_of(corpus, content.get("transforms"))}
         corpora.append(Corpus(src, tgt, str(name), settings))
     return corpora
 

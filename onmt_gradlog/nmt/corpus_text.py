@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import cast
 
 from ..analysis.adapter_protocol import Adapter
 from ..analysis.examples import PIECE_MARKERS
@@ -26,7 +27,7 @@ class CorpusText:
         """The tokens of one side of some lines of one corpus, as its transforms split them."""
         corpus = origins[0].corpus
         pairs = self._pairs(corpus, [origin.line for origin in origins if origin.line])
-        used = self._trainer.config.get(f"data.{corpus}.transforms") or []
+        used = cast(list[str], self._trainer.config.get(f"data.{corpus}.transforms") or [])
         names = [name for name in used if name in PIECE_MARKERS or name == "huggingface_tokenize"]
         splitter = self._adapter.splitter({"transforms": names})
         examples = [splitter.split(0, source, target) for source, target in pairs]

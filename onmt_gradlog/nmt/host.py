@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -84,7 +84,7 @@ class Batches(Protocol):
     is_time_first: bool  # Whether the criterion sees all the first tokens before the second ones.
 
     def as_called(
-        self, native: object, args: tuple[Any, ...], kwargs: dict[str, Any], chunk: int
+        self, native: object, args: tuple[object, ...], kwargs: dict[str, object], chunk: int
     ) -> Batch:
         """From the model's arguments. `chunk` counts the parts of a truncated target, from 0."""
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -30,8 +30,8 @@ class ModelCall:
 
     batches: Batches
     native: object
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
     chunk: int
     decoder_state: dict[str, object]  # As the chunk before this one left it.
     rewind: Callable[[], None]

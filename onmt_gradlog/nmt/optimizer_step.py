@@ -7,11 +7,10 @@ from inside the call.
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from types import ModuleType
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,9 +34,9 @@ def recorded_step(host: Host, recorder: Recorder, row: StepRow, passes: Passes) 
             scaler.unscale_(optimizer)
             stack.enter_context(shadow(scaler, unscale_=_do_nothing))  # A second call would raise.
         step = stack.enter_context(recorder.step(row, passes))
-        plain_step = optimizer.step
+        plain_step: Callable[..., object] = optimizer.step
 
-        def consume_and_step(*args: Any, **kwargs: Any) -> object:
+        def consume_and_step(*args: object, **kwargs: object) -> object:
             step.consume()
             return plain_step(*args, **kwargs)
 

@@ -4,6 +4,7 @@ import multiprocessing
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 from torch import distributed
@@ -19,7 +20,7 @@ def adopting_trainer(builder: Any, adopt: Callable[[Any, Any, Any], Any]) -> Ite
     plain = builder.build_trainer
 
     def build_trainer(
-        config: Any, device_id: int, model: Any, vocabs: Any, *args: Any, **kw: Any
+        config: Any, device_id: int, model: Any, vocabs: Any, *args: object, **kw: object
     ) -> Any:
         return adopt(plain(config, device_id, model, vocabs, *args, **kw), config, vocabs)
 
@@ -44,7 +45,7 @@ def exiting_as_ranks_do(launcher: Any, ranks: int) -> Iterator[None]:
 
     `launcher` is the module that spawns them, and tells its `ErrorHandler` of each.
     """
-    children: list[Any] = []
+    children: list[BaseProcess] = []
 
     class Handler(launcher.ErrorHandler):
         """Also notes each process, so that we can ask for its exit code."""

@@ -5,7 +5,7 @@ Parts are known by what they hold, so that a fork's subclasses work too.
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -21,6 +21,7 @@ from ..capture.layout import (
     Site,
     first_input,
     first_output,
+    second_output,
     unchanged,
 )
 from ..capture.tape import Arrange
@@ -82,7 +83,7 @@ def _add_decoder(layout: Layout, decoder: Any, conventions: Conventions) -> None
         else:
             layout.parts += [Recurrent(DECODER, rnn, "tgt", n) for n, rnn in enumerate(stack)]
         if getattr(decoder, "attentional", False):
-            site = Site(decoder, lambda call: call.output[1]["std"], conventions.rnn_attention)
+            site = Site(decoder, _standard_attention, conventions.rnn_attention)
             attention = Signal(ATTENTION, site)
     elif hasattr(decoder, "transformer_layers"):
         # The decoder itself returns head 0 alone.
@@ -90,7 +91,7 @@ def _add_decoder(layout: Layout, decoder: Any, conventions: Conventions) -> None
             attention = Signal(ATTENTION, last, lambda heads: heads.mean(dim=1))
     elif hasattr(decoder, "conv_layers"):
         _add_convolutions(layout, decoder, output)
-        attention = Signal(ATTENTION, Site(decoder.attn_layers[-1], lambda call: call.output[1]))
+        attention = Signal(ATTENTION, Site(decoder.attn_layers[-1], _attention_weights))
     else:
         layout.gaps.append(f"{_kind(decoder)} gives decoder.output only, and its embedding")
     _add_ends(layout, DECODER, output, conventions)
@@ -146,6 +147,15 @@ def _add_convolutions(layout: Layout, decoder: Any, output: Site) -> None:
         context = Site(attn, first_output, lambda gradient: 2 * _from_image(gradient))
         layout.parts.append(Signal(StateKey(DECODER, "h", "tgt", layer=layer), site))
         layout.parts.append(Signal(StateKey(DECODER, "dh", "tgt", layer=layer), context))
+
+
+def _attention_weights(call: ModuleCall) -> Tensor:
+    return cast(Tensor, second_output(call))
+
+
+def _standard_attention(call: ModuleCall) -> Tensor:
+    """A decoder returns its attentions by name, such as "copy" and "coverage" beside this one."""
+    return cast(dict[str, Tensor], second_output(call))["std"]
 
 
 def _head(number: int) -> Arrange:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from itertools import groupby
-from typing import Any
 
 from ..analysis.adapter_protocol import Adapter
 from ..analysis.evaluation import choose_states
@@ -78,8 +77,8 @@ class Session:
         site: str,
         normalization: float,
         /,
-        *args: Any,
-        **kwargs: Any,
+        *args: object,
+        **kwargs: object,
     ) -> object:
         host, work = self._host, self._passes.take_work()
         row = StepRow(

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import pandas as pd
 from torch import Tensor
@@ -44,7 +43,7 @@ class Request:
     """What the user asked `trace` for."""
 
     corpus: Corpus
-    states: Any = None
+    states: object = None
     flow: bool = False
     decode: bool = False
     attribute: str | None = None

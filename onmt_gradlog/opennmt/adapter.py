@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
 from onmt.translate import GNMTGlobalScorer, Translator
 from torch import Tensor
@@ -61,7 +61,7 @@ class OpenNMTAdapter:
                 for side in (ENCODER, DECODER)
             },
             GENERATION.batch_first,
-            lambda call: GENERATION.encoder_output(call.output),
+            lambda call: GENERATION.encoder_output(cast(Sequence[Tensor], call.output)),
             lambda attention: attention.transpose(0, 1) if attention_is_time_first else attention,
         )
         self.layout = describe(model, conventions)
@@ -100,7 +100,7 @@ class OpenNMTAdapter:
         self.model.encoder(batch.args[0], batch.args[2])
 
     def some_rows(self, batch: Batch, rows: slice) -> Batch:
-        src, tgt, lengths = batch.args[:3]
+        src, tgt, lengths = cast(Sequence[Tensor], batch.args)[:3]
         longest = int(lengths[rows].max())  # OpenNMT's masks are as long as the longest source.
         src = GENERATION.batch_first(GENERATION.batch_first(src)[rows, :longest])
         tgt = GENERATION.batch_first(GENERATION.batch_first(tgt)[rows])
@@ -160,7 +160,7 @@ def training_corpora(opt: Namespace) -> dict[str, Any]:
 
 
 def batch_from_call(
-    model: Any, native: Any, args: tuple[Any, ...], kwargs: dict[str, Any], offset: int = 0
+    model: Any, native: Any, args: tuple[Any, ...], kwargs: dict[str, object], offset: int = 0
 ) -> Batch:
     src, tgt, lengths = args[:3]
     # A translation's target starts with <s>, which nothing predicts.

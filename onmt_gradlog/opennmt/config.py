@@ -41,7 +41,7 @@ def parse(parser: Any, argv: Sequence[str]) -> Config:
     def refuse(message: str) -> None:  # In place of three screens of usage.
         raise UsageError(*keys.problems or [message])
 
-    def save_config(opt: Namespace, paths: Sequence[str], **kwargs: Any) -> None:
+    def save_config(opt: Namespace, paths: Sequence[str], **kwargs: object) -> None:
         for path in paths:
             refuse_to_overwrite("save_config", path, _inputs(opt, reader.content))
         type(parser).write_config_file(parser, opt, paths, **kwargs)
@@ -99,7 +99,7 @@ class _FileReader:
         return items
 
 
-def _is_glob_list(key: str, value: Any) -> bool:
+def _is_glob_list(key: str, value: object) -> bool:
     is_list = isinstance(value, list) and all(isinstance(item, str) for item in value)
     return is_list and TABLE[key]["convert"] is globs
 

@@ -64,7 +64,7 @@ class Generation(ABC):
     def source_features(self, vocabs: Any) -> int:
         return len(vocabs.get("src_feats", ()))
 
-    def data_problems(self, data: Any) -> list[str]:
+    def data_problems(self, data: object) -> list[str]:
         """The section may also be YAML inside a string, which is how a flag gives it."""
         try:
             return list(data_problems(parse_yaml(data, "data") if isinstance(data, str) else data))

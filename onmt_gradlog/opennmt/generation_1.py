@@ -45,7 +45,7 @@ class Generation1(Generation2):
     def source_features(self, vocabs: Any) -> int:
         return len(vocabs["src"].fields) - 1
 
-    def data_problems(self, data: Any) -> list[str]:
+    def data_problems(self, data: object) -> list[str]:
         if not isinstance(data, str):
             return ["data must be the prefix that onmt_preprocess was given as -save_data"]
         if not (os.path.isfile(f"{data}.vocab.pt") and glob(f"{escape(data)}.train*.pt")):

@@ -44,7 +44,7 @@ def of_trainer(trainer: Any, opt: Namespace) -> TrainerInfo:
     return TrainerInfo("train", FRAMEWORK, _VERSIONS, config)
 
 
-def _known(opt: Namespace) -> dict[str, Any]:
+def _known(opt: Namespace) -> dict[str, object]:
     """Only what OpenNMT's parser defines: a config may hold secrets under keys of its own."""
     # In 1.x, the training options do not include the model's.
     known = (_keys("train_opts") | _keys("model_opts")) - {"config", "save_config", "data"}

@@ -69,7 +69,7 @@ def _load_checkpoint(plain: Callable[..., Any], ckpt_path: str) -> Any:
     return loading.read(ckpt_path, plain)
 
 
-def _read_vocabulary(plain: Callable[..., Any], path: str, *args: Any, **kwargs: Any) -> Any:
+def _read_vocabulary(plain: Callable[..., Any], path: str, *args: object, **kwargs: object) -> Any:
     """From a double space, `onmt_build_vocab` writes a blank token, which stock cannot read."""
     try:
         return plain(path, *args, **kwargs)

@@ -4,7 +4,6 @@ can hold secrets."""
 import re
 from argparse import ArgumentParser
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from ..options import TABLE, is_meant_for_us, misplaced_options, nested_keys, unknown_option
 from ..util.messages import listed, nearest
@@ -79,7 +78,7 @@ class KeyCheck:
                 if is_switch and following.lower() in ("false", "no", "off", "0"):
                     self.warnings.append(f"{word} takes no value, so OpenNMT turns it on")
 
-    def check_nested(self, config: Mapping[Any, Any]) -> None:
+    def check_nested(self, config: Mapping[object, object]) -> None:
         self.problems += misplaced_options(config)
         for path in nested_keys(config):
             key, parent = path[-1], ".".join(path[:-1])

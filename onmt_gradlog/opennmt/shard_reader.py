@@ -24,7 +24,7 @@ class ShardReader(DatasetLazyIter):
 
     fields: dict[str, Any]
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         self._extents: list[int] = []  # The highest place, from 1, in each of the first two shards.
         self._shard_size: int | None = None

@@ -23,7 +23,9 @@ class GradlogTrainer(Trainer):
     _gradlog_options = Options()
     _gradlog_session: Session | None = None
 
-    def __init__(self, *args: Any, gradlog: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: object, gradlog: Mapping[str, object] | None = None, **kwargs: object
+    ) -> None:
         options = parse_options(gradlog or {})
         super().__init__(*args, **kwargs)
         scoring, saver = getattr(self, "scoring_preparator", None), self.model_saver
@@ -33,7 +35,7 @@ class GradlogTrainer(Trainer):
             saver
         )
 
-    def train(self, train_iter: Any, train_steps: int, *args: Any, **kwargs: Any) -> Any:
+    def train(self, train_iter: Any, train_steps: int, *args: object, **kwargs: object) -> Any:
         session = self._gradlog_start(train_steps)
         try:
             return super().train(train_iter, train_steps, *args, **kwargs)
@@ -43,7 +45,12 @@ class GradlogTrainer(Trainer):
                 session.close()
 
     def _gradient_accumulation(
-        self, true_batches: Any, normalization: Any, total_stats: Any, *args: Any, **kwargs: Any
+        self,
+        true_batches: Any,
+        normalization: Any,
+        total_stats: Any,
+        *args: object,
+        **kwargs: object,
     ) -> Any:
         arguments = (true_batches, normalization, total_stats, *args)
         session = self._gradlog_start(getattr(self._gradlog_opt, "train_steps", 0))

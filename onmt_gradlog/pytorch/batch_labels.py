@@ -1,11 +1,13 @@
 """What a loop says of the rows of its next forward pass."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 from torch import Tensor
+
+_Item = TypeVar("_Item")
 
 
 @dataclass
@@ -20,7 +22,11 @@ class BatchLabels:
     source_lengths: Tensor | None = None  # On its way to the host.
 
 
-def checked_labels(tokens: Any, lengths: Any, ids: Any = None) -> BatchLabels:
+def checked_labels(
+    tokens: Iterable[Iterable[object]] | None,
+    lengths: Iterable[int] | None,
+    ids: Iterable[int] | None = None,
+) -> BatchLabels:
     """Raises a ValueError that says what is wrong."""
     labels = BatchLabels() if tokens is None and lengths is None else _with_lengths(tokens, lengths)
     if ids is not None:
@@ -35,7 +41,9 @@ def checked_labels(tokens: Any, lengths: Any, ids: Any = None) -> BatchLabels:
     return labels
 
 
-def _with_lengths(tokens: Any, lengths: Any) -> BatchLabels:
+def _with_lengths(
+    tokens: Iterable[Iterable[object]] | None, lengths: Iterable[int] | None
+) -> BatchLabels:
     try:
         if tokens is not None and any(isinstance(row, str) for row in tokens):
             raise TypeError
@@ -52,5 +60,5 @@ def _with_lengths(tokens: Any, lengths: Any) -> BatchLabels:
     return BatchLabels(sizes, [row[:size] for row, size in zip(rows, sizes, strict=True)])
 
 
-def _as_list(values: Any) -> Any:
+def _as_list(values: Iterable[_Item]) -> Iterable[_Item]:
     return values.tolist() if isinstance(values, Tensor) else values

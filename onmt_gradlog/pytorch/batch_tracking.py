@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -70,8 +69,8 @@ class BatchTracker:
             self._hooks = None
 
     def _forward(
-        self, module: nn.Module, plain: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Any:
+        self, module: nn.Module, plain: Callable[..., object], /, *args: object, **kwargs: object
+    ) -> object:
         if not is_plain_training_pass() or self._is_inside_call or is_in_backward_pass():
             return plain(*args, **kwargs)
         batch, call = self._batches[-1], None
@@ -105,7 +104,9 @@ class BatchTracker:
         if not batch.obstacle:
             output.gradient = gradient if output.gradient is None else output.gradient + gradient
 
-    def _backward(self, plain: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    def _backward(
+        self, plain: Callable[..., object], tensors: object, *args: object, **kwargs: object
+    ) -> object:
         batch = self._batches[-1]
         if not is_in_backward_pass() and not batch.was_trained_on:
             batch.was_trained_on = True

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -91,7 +90,9 @@ class LayerOutputs(Quantity):
         self._counts: dict[tuple[bool, str], int] = defaultdict(int)
         self._units: dict[str, tuple[Tensor, int]] = {}
 
-    def _forward(self, read: Read, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _forward(
+        self, read: Read, plain: Callable[..., object], /, *args: object, **kwargs: object
+    ) -> object:
         result = plain(*args, **kwargs)
         if is_plain_training_pass():
             with self._trap.catching(), torch.no_grad():

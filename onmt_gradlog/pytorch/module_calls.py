@@ -8,7 +8,7 @@ the same gradient as that row's part of the loss, and stands in for it.
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -50,7 +50,7 @@ class RecordedCall:
     """Make it just before the call, since it notes the state of the random generators."""
 
     def __init__(
-        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], axes: RowAxes
+        self, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object], axes: RowAxes
     ) -> None:
         self.module = module
         self.outputs: list[Output] = []
@@ -108,8 +108,11 @@ class RecordedCall:
 
 
 def call_for_outputs(
-    module: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Any, list[Tensor]]:
+    module: nn.Module,
+    forward: Callable[..., object],
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+) -> tuple[object, list[Tensor]]:
     """Returns the result, and the tensors through which the loss depends on this call.
 
     A model that computes its own loss may return only a copy of its logits. Hugging Face's models

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import torch
 from torch import nn
@@ -96,19 +95,24 @@ class RnnStates(HiddenStates):
         found = [s for batch in batches for s in self._sentences(batch, step.row.loss_scale)]
         return found[: self.setup.options.gradlog_sentences]
 
-    def _forward(self, rnn: nn.Module, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _forward(
+        self, rnn: nn.Module, plain: Callable[..., object], *args: object, **kwargs: object
+    ) -> object:
         device = next(rnn.parameters()).device
         return self._trap.stand_in(partial(self._tapped, rnn, plain), plain, device)(
             *args, **kwargs
         )
 
-    def _tapped(self, rnn: nn.Module, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _tapped(
+        self, rnn: nn.Module, plain: Callable[..., object], *args: object, **kwargs: object
+    ) -> object:
         if not is_plain_training_pass():
             return plain(*args, **kwargs)
+        tapped: Callable[..., object] = partial(tapped_forward, rnn)
         if is_in_backward_pass():  # Checkpointing repeats the call, and needs the same graph again.
-            return tapped_forward(rnn, Tape(0, gradients=False), *args, **kwargs)
+            return tapped(Tape(0, gradients=False), *args, **kwargs)
         batch = self._batches[-1] if self._continues_batch(rnn) else self._new_batch()
-        result = tapped_forward(rnn, batch.capture.tape, *args, **kwargs)
+        result = tapped(batch.capture.tape, *args, **kwargs)
         batch.in_training_mode[rnn] = rnn.training
         return result
 

@@ -5,10 +5,9 @@ delivers the batches in that order, however many workers fetch them. We listen t
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch.utils.data import dataloader
@@ -25,8 +24,8 @@ class _Queues:
     """The indices of one iterator's batches."""
 
     dataset: object
-    requested: deque[Any] = field(default_factory=deque)
-    delivered: deque[Any] = field(default_factory=lambda: deque(maxlen=_MOST_WAITING))
+    requested: deque[Iterable[int]] = field(default_factory=deque)
+    delivered: deque[Iterable[int]] = field(default_factory=lambda: deque(maxlen=_MOST_WAITING))
 
 
 class SampleIndices:
@@ -65,7 +64,9 @@ class SampleIndices:
         except (TypeError, ValueError):  # An iterable dataset has none, and others may have keys.
             return None
 
-    def _request(self, plain: Callable[..., Any], iterator: Any) -> Any:
+    def _request(
+        self, plain: Callable[..., Iterable[int]], iterator: "dataloader._BaseDataLoaderIter"
+    ) -> object:
         indices = plain(iterator)
         if getattr(iterator, "_in_order", True):
             if iterator not in self._queues:
@@ -73,14 +74,16 @@ class SampleIndices:
             self._queues[iterator].requested.append(indices)
         return indices
 
-    def _deliver(self, plain: Callable[..., Any], iterator: Any) -> Any:
+    def _deliver(self, plain: Callable[..., object], iterator: object) -> object:
         batch = plain(iterator)
         if (queues := self._queues.get(iterator)) and queues.requested:
             queues.delivered.append(queues.requested.popleft())
             self._latest = queues
         return batch
 
-    def _reset(self, plain: Callable[..., Any], iterator: Any, *args: Any, **kwargs: Any) -> Any:
+    def _reset(
+        self, plain: Callable[..., object], iterator: object, *args: object, **kwargs: object
+    ) -> object:
         """Persistent workers keep one iterator for all the epochs."""
         self._queues.pop(iterator, None)
         return plain(iterator, *args, **kwargs)

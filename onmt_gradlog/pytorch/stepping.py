@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from types import TracebackType
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from ..util.protocols import LossScaler
 from ..util.shadow import shadow
 
 # Takes the loss scale if there is a scaler, and a closure's loss if there is a closure.
-RecordedStep = Callable[[float | None, Any], AbstractContextManager[Step]]
+RecordedStep = Callable[[float | None, object], AbstractContextManager[Step]]
 
 
 def unscale_once(scaler: LossScaler, optimizer: Optimizer) -> None:
@@ -56,8 +56,13 @@ class _Uncompiled:
         return self._context.__enter__()
 
     @torch.compiler.disable
-    def __exit__(self, *failure: Any) -> bool | None:
-        return self._context.__exit__(*failure)
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> bool | None:
+        return self._context.__exit__(kind, error, trace)
 
 
 class Stepping:
@@ -78,7 +83,7 @@ class Stepping:
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self._max_norm = max_norm
         self._policy = policy
-        self._plain_step: Callable[..., Any] = optimizer.step
+        self._plain_step: Callable[..., object] = optimizer.step
         self._scaled: Step | None = None  # The open step, while the scaler makes it.
 
     @contextmanager
@@ -92,8 +97,11 @@ class Stepping:
             yield
 
     def _step(
-        self, plain: Callable[..., Any], closure: Callable[[], Any] | None = None, **kwargs: Any
-    ) -> Any:
+        self,
+        plain: Callable[..., object],
+        closure: Callable[[], object] | None = None,
+        **kwargs: object,
+    ) -> object:
         if self._scaled is not None:  # The scaler calls, and the step is open already.
             return plain(**kwargs) if self._scaled.proceeds else None
         if closure is not None:
@@ -101,7 +109,9 @@ class Stepping:
         with self._open() as step:
             return plain(**kwargs) if step.proceeds else None
 
-    def _scaled_step(self, plain: Callable[..., Any], optimizer: Any, *args: Any, **kw: Any) -> Any:
+    def _scaled_step(
+        self, plain: Callable[..., object], optimizer: object, *args: object, **kw: object
+    ) -> object:
         """We stand in for the scaler, since on an overflow it never calls the optimizer."""
         if optimizer is not self._optimizer or self._scaler is None:
             return plain(optimizer, *args, **kw)
@@ -113,13 +123,13 @@ class Stepping:
                 return plain(optimizer, *args, **kw)
 
     @torch.compiler.disable
-    def _closure_step(self, closure: Callable[[], Any], kwargs: dict[str, Any]) -> Any:
+    def _closure_step(self, closure: Callable[[], object], kwargs: dict[str, object]) -> object:
         with torch.enable_grad():
             pending = [closure()]
         loss = pending[0]
         with self._open(None, loss) as step:
 
-            def evaluate() -> Any:
+            def evaluate() -> object:
                 if pending:  # The first evaluation is done, read and edited.
                     return pending.pop()
                 again = closure()
@@ -134,11 +144,11 @@ class Stepping:
         return loss
 
     @torch.compiler.disable
-    def _open(self, loss_scale: float | None = None, loss: Any = None) -> _Uncompiled:
+    def _open(self, loss_scale: float | None = None, loss: object = None) -> _Uncompiled:
         return _Uncompiled(self._ready_to_update(loss_scale, loss))
 
     @contextmanager
-    def _ready_to_update(self, loss_scale: float | None, loss: Any) -> Iterator[Step]:
+    def _ready_to_update(self, loss_scale: float | None, loss: object) -> Iterator[Step]:
         with self._recorded(loss_scale, loss) as step:
             if step.proceeds:
                 self._clip(step)

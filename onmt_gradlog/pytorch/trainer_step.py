@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from typing import Any
 
 from torch import Tensor
 
@@ -41,8 +40,8 @@ class TrainerStep:
         plain: Callable[..., Tensor],
         parameters: Iterable[Tensor],
         max_norm: float,
-        *args: Any,
-        **kwargs: Any,
+        *args: object,
+        **kwargs: object,
     ) -> Tensor:
         if self._step is None or not self._step.proceeds:
             return plain(parameters, max_norm, *args, **kwargs)

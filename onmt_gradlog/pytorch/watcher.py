@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ContextDecorator, contextmanager
-from typing import Any, TypeVar
+from typing import Protocol, SupportsFloat, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,13 @@ T = TypeVar("T")
 TERMS = Terms(row="sample", learning_rate="lr", warm_up="", schedule=(), translates=False)
 
 
+class _PreparedOptimizer(Protocol):
+    """Accelerate's wrapper around an optimizer."""
+
+    optimizer: Optimizer
+    scaler: LossScaler | None
+
+
 def watch(
     model: nn.Module,
     optimizer: Optimizer,
@@ -32,7 +39,7 @@ def watch(
     max_grad_norm: float = 0,
     *,
     start_step: int = 1,
-    **options: Any,
+    **options: object,
 ) -> "Watcher":
     """Record, guard and edit every `optimizer.step()` from now on.
 
@@ -60,7 +67,7 @@ def watch(
     refuse_wrappers(model, optimizer)
     if hasattr(optimizer, "gradient_state"):
         # Accelerate's wrapper is called for every micro-batch. The real one only when it steps.
-        prepared: Any = optimizer
+        prepared = cast(_PreparedOptimizer, optimizer)
         optimizer, scaler = prepared.optimizer, scaler or prepared.scaler
     if isinstance(optimizer, list | tuple | dict):
         raise UsageError("watch() takes one optimizer: call it for each, with its own gradlog_dir")
@@ -181,7 +188,7 @@ def _checked(name: str, convert: Callable[..., T], *values: object) -> T:
         raise UsageError(f"{name}: {error}") from None
 
 
-def _scalar(value: Any) -> float:
+def _scalar(value: SupportsFloat) -> float:
     try:
         return float(value.detach() if isinstance(value, Tensor) else value)
     except (TypeError, ValueError, RuntimeError):
