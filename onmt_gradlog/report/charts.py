@@ -1,7 +1,6 @@
 """The charts of one run or several, by name. Each is None where nothing was recorded for it."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
 
 import pandas as pd
 
@@ -9,7 +8,7 @@ from ..errors import UsageError
 from ..store.reader import flow_table
 from . import curves, flow, heat_maps, style
 from .comparison import Comparison, Member
-from .style import Figure
+from .style import Attributes, Figure
 
 ACTIVATION_TITLES = {
     "rms": "Size of each layer's output (rms)",
@@ -94,7 +93,7 @@ def saturation(runs: Comparison, step: int | None = None, end: str = "either") -
         table = {"shut": shut, "open": opened, "either": shut + opened}[end]
         return (table.tail(1) if step is None else table[table.index == step]).mean().dropna()
 
-    bars: list[Any] = [
+    bars: list[Attributes] = [
         {
             "type": "bar",
             "name": style.literal(label),
@@ -107,15 +106,12 @@ def saturation(runs: Comparison, step: int | None = None, end: str = "either") -
     if not bars:
         return None
     when = "each run's last sample" if step is None else f"step {step:,}"
-    return style.figure(
-        bars,
-        height=400,
-        min_width=600,
-        showlegend=True,
-        xaxis={"automargin": True, "categoryorder": "category ascending", "tickangle": -45},
-        yaxis=style.titled("share of the values") | {"tickformat": ".0%"},
-        **style.heading(f"Gates that are {heat_maps.SATURATION_ENDS[end]}, at {when}"),
-    )
+    layout = style.heading(f"Gates that are {heat_maps.SATURATION_ENDS[end]}, at {when}") | {
+        "showlegend": True,
+        "xaxis": {"automargin": True, "categoryorder": "category ascending", "tickangle": -45},
+        "yaxis": style.titled("share of the values") | {"tickformat": ".0%"},
+    }
+    return style.figure(bars, layout, height=400, min_width=600)
 
 
 BY_NAME: Mapping[str, Callable[..., Figure | None]] = {

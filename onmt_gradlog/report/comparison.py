@@ -7,10 +7,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import pandas as pd
 
+from ..datatypes.launch_info import LaunchInfo
 from ..datatypes.rows import Finding
 from ..errors import UsageError
 from ..store.reader import Run, Snapshot, open_run
@@ -31,7 +31,7 @@ class Member:
     label: str = ""
 
     @cached_property
-    def info(self) -> dict[str, Any]:
+    def info(self) -> LaunchInfo:
         return self.run.info
 
     @cached_property
@@ -100,7 +100,7 @@ class Comparison:
     families: dict[str, list[Member]]
 
     @classmethod
-    def of(cls, subject: Any) -> "Comparison":
+    def of(cls, subject: object) -> "Comparison":
         """From a run, a list of runs, or a dict of label → run or runs. A path is a run too."""
         if isinstance(subject, Mapping):
             families = {str(label): _members(runs) for label, runs in subject.items()}
@@ -131,11 +131,12 @@ class Comparison:
         return _differences({member.label: member for member in self.members})
 
 
-def _members(runs: Any) -> list[Member]:
-    runs = list(runs) if isinstance(runs, list | tuple) else [runs]
-    if not runs or not all(isinstance(run, Run | str | os.PathLike) for run in runs):
+def _members(runs: object) -> list[Member]:
+    given = list(runs) if isinstance(runs, list | tuple) else [runs]
+    usable = [run for run in given if isinstance(run, Run | str | os.PathLike)]
+    if not given or len(usable) < len(given):
         raise UsageError("give a run, a list of runs, a dict of label → runs, or one sentence")
-    return [Member(Snapshot(run if isinstance(run, Run) else open_run(run))) for run in runs]
+    return [Member(Snapshot(run if isinstance(run, Run) else open_run(run))) for run in usable]
 
 
 def _label(members: Sequence[Member]) -> None:
@@ -177,7 +178,7 @@ def _named(families: list[list[Member]]) -> dict[str, list[Member]]:
     }
 
 
-def _differences(members: Mapping[Any, Member]) -> pd.DataFrame:
+def _differences(members: Mapping[str, Member] | Mapping[int, Member]) -> pd.DataFrame:
     table = pd.DataFrame({label: member.settings for label, member in members.items()})
     described = [label for label, member in members.items() if member.info["config"]]
     if table.loc["framework"].nunique() > 1:  # Most options are then one framework's alone.
@@ -191,7 +192,7 @@ def _is_place(key: str) -> bool:
     return any(key == place or key.startswith(f"{place}_") for place in _PLACES)
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     """Equal values give equal text, such as 0 and 0.0."""
     if isinstance(value, list):
         return f"[{', '.join(map(_text, value))}]"

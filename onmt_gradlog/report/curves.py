@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from . import style
 from .comparison import Comparison, Member
-from .style import Figure
+from .style import Attributes, Figure
 from .wording import PLOTLY_NUMBER
 
 BUCKETS = 1000
@@ -23,7 +22,6 @@ TITLES = {
 # In a comparison, a curve is cut off at this many times the highest value of the lowest curve.
 _CEILING_FACTOR = 1000
 
-Trace = dict[str, Any]
 # For each curve's label: steps down, and a column for each of the runs that it is the mean of.
 Curves = Mapping[str, pd.DataFrame]
 
@@ -53,14 +51,14 @@ def curve(
         {"type": "line", "x0": step, "x1": step, "y0": 0, "y1": 1, "yref": "paper", "line": line}
         for step in marks
     ]
-    return _figure(traces, title, **axes, shapes=shapes)
+    return _figure(traces, title, axes | {"shapes": shapes})
 
 
 def by_name(table: pd.DataFrame, title: str) -> Figure:
     """One run, with a curve for each column of the table."""
     curves = {name: table[[name]].dropna() for name in table}
     traces, axes = _panel(curves, list(curves), BUCKETS // 4, may_cut_off=False)
-    return _figure(traces, title, **axes)
+    return _figure(traces, title, axes)
 
 
 def small_multiples(
@@ -72,15 +70,16 @@ def small_multiples(
         return None
     columns = min(3, len(names))
     rows = math.ceil(len(names) / columns)
-    data: list[Trace] = []
-    layout: dict[str, object] = {}
+    data: list[Attributes] = []
+    layout = style.heading(title) | {"showlegend": True}
     titles, in_legend = [], set()
     for panel, name in enumerate(names, 1):
         values = {member: table[name].dropna() for member, table in tables.items() if name in table}
         curves = by_family(runs, values.get)
         traces, axes = _panel(curves, list(runs.families), 150, may_cut_off=True, panel=panel)
         for trace in traces:
-            trace["showlegend"] &= trace["name"] not in in_legend
+            if trace["name"] in in_legend:
+                trace["showlegend"] = False
             trace.setdefault("meta", name)
             in_legend.add(trace["name"])
         if panel <= len(names) - columns:  # Only the lowest row says "step".
@@ -92,10 +91,7 @@ def small_multiples(
         titles.append({"text": style.literal(name), "showarrow": False, "x": 0, "y": 1, **place})
     grid = {"rows": rows, "columns": columns, "pattern": "independent", "xgap": 0.3, "ygap": 0.35}
     layout |= {"grid": grid, "annotations": titles, "margin": {"l": 55, "r": 15, "t": 60, "b": 45}}
-    height = 120 + 190 * rows
-    return style.figure(
-        data, height, 290 * columns, showlegend=True, **style.heading(title), **layout
-    )
+    return style.figure(data, layout, height=120 + 190 * rows, min_width=290 * columns)
 
 
 def by_family(runs: Comparison, values: Callable[[Member], pd.Series | None]) -> Curves:
@@ -124,18 +120,16 @@ def extremes(values: np.ndarray, buckets: int) -> np.ndarray:
     return np.array(sorted(kept))
 
 
-def _figure(traces: list[Trace], title: str, **layout: Any) -> Figure:
-    in_legend = [trace["name"] for trace in traces if trace["showlegend"]]
+def _figure(traces: list[Attributes], title: str, layout: Mapping[str, object]) -> Figure:
+    in_legend = [str(trace["name"]) for trace in traces if trace["showlegend"]]
     legend_rows = math.ceil(sum(len(name) + 8 for name in in_legend) / 55)
-    height = 240 + 22 * legend_rows
-    return style.figure(
-        traces, height, **style.heading(title), showlegend=bool(in_legend), **layout
-    )
+    whole_layout = {**style.heading(title), "showlegend": bool(in_legend), **layout}
+    return style.figure(traces, whole_layout, height=240 + 22 * legend_rows)
 
 
 def _panel(
     curves: Curves, labels: Sequence[str], buckets: int, may_cut_off: bool, panel: int = 1
-) -> tuple[list[Trace], dict[str, Any]]:
+) -> tuple[list[Attributes], dict[str, Attributes]]:
     """The traces and the axes of one panel. A curve's place in `labels` gives its colour."""
     ceiling = _ceiling(curves) if may_cut_off else math.inf
     on_axes = {"xaxis": style.axis_name("x", panel), "yaxis": style.axis_name("y", panel)}
@@ -172,7 +166,7 @@ def _cut_off(values: np.ndarray, ceiling: float) -> np.ndarray:
 
 def _traces(
     label: str, table: pd.DataFrame, index: int, buckets: int, ceiling: float
-) -> list[Trace]:
+) -> list[Attributes]:
     """The mean of the table's columns, and their range if there are several."""
     table = table.iloc[extremes(table.mean(axis=1).to_numpy(), buckets)]
     mean, steps = table.mean(axis=1).to_numpy(), table.index.tolist()

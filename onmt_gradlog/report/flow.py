@@ -1,7 +1,6 @@
 """Gradient flow by lag."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,7 +8,7 @@ import pandas as pd
 from ..util.messages import counted
 from . import style
 from .comparison import Comparison, Member
-from .style import Figure
+from .style import Attributes, Figure
 from .wording import PLOTLY_NUMBER
 
 _LAG = {"decoder": "tokens before the last word", "encoder": "tokens before the last one read"}
@@ -17,7 +16,7 @@ _LAG = {"decoder": "tokens before the last word", "encoder": "tokens before the 
 
 def by_lag(runs: Comparison, tables: Mapping[Member, pd.DataFrame], side: str) -> Figure | None:
     """`tables` holds one step of each run. Several runs are compared by `dh` alone."""
-    data: list[dict[str, Any]] = []
+    data: list[Attributes] = []
     every_curve = []
     for family, (label, members) in enumerate(runs.families.items()):
         rows = pd.concat([tables[member] for member in members])
@@ -51,25 +50,24 @@ def by_lag(runs: Comparison, tables: Mapping[Member, pd.DataFrame], side: str) -
     data.append(bars | {"x": counts.index.tolist(), "y": counts.tolist(), "showlegend": False})
     steps = {int(step) for table in tables.values() for step in table["step"].unique()}
     when = f"step {min(steps):,}" if len(steps) == 1 else "each run's last sample"
-    return style.figure(
-        data,
-        height=400 + 6 * len(data),
-        showlegend=True,
-        xaxis=style.whole_axis(_LAG[side], counts.index) | {"anchor": "y2"},
-        yaxis=style.value_axis(lags["norm"], "mean norm") | {"domain": [0.25, 1]},
-        yaxis2=style.titled("sentences")
-        | {"domain": [0, 0.18], "tickvals": [0, int(counts.max())]},
+    ticks = [0, int(counts.max())]
+    layout = {
+        "showlegend": True,
+        "xaxis": style.whole_axis(_LAG[side], counts.index) | {"anchor": "y2"},
+        "yaxis": style.value_axis(lags["norm"], "mean norm") | {"domain": [0.25, 1]},
+        "yaxis2": style.titled("sentences") | {"domain": [0, 0.18], "tickvals": ticks},
         **style.mark_axis(),
         **style.heading(f"Flow in the {side}, at {when}"),
-    )
+    }
+    return style.figure(data, layout, height=400 + 6 * len(data))
 
 
-def _traces(name: str, lags: pd.DataFrame, line: dict[str, Any]) -> list[dict[str, Any]]:
+def _traces(name: str, lags: pd.DataFrame, line: Mapping[str, str]) -> list[Attributes]:
     """The whole curve is faint. Over it, in full colour, is the part that many sentences reach."""
     most = lags["sentences"].max()
     enough = max(most / 2, min(2, most))
 
-    def trace(part: pd.DataFrame) -> dict[str, Any]:
+    def trace(part: pd.DataFrame) -> Attributes:
         return {
             "type": "scatter",
             "mode": "lines+markers",
@@ -78,7 +76,7 @@ def _traces(name: str, lags: pd.DataFrame, line: dict[str, Any]) -> list[dict[st
             "x": part.index.tolist(),
             "y": style.numbers(part["norm"]),
             "text": [counted(count, "sentence") for count in part["sentences"].tolist()],
-            "line": line | {"width": 1.5},
+            "line": {**line, "width": 1.5},
             "marker": {"size": 5},
         }
 

@@ -4,14 +4,13 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ..datatypes.states import SATURATED_HIGH, SATURATED_LOW, Sentence
 from . import style
-from .style import Figure
+from .style import Attributes, Figure
 from .wording import PLOTLY_NUMBER, number
 
 MAX_COLUMNS = 400
@@ -92,21 +91,19 @@ def saturation(sentences: Iterable[Sentence], end: str, step: int) -> Figure | N
     return _rows([heat, *special], list(rows), xaxis, title)
 
 
-def _rows(data: list[Any], names: Sequence[str], xaxis: dict[str, Any], title: str) -> Figure:
+def _rows(data: list[Attributes], names: Sequence[str], xaxis: Attributes, title: str) -> Figure:
     has_legend = len(data) > 1
     row_height = 20 if len(names) < 20 else 15
-    return style.figure(
-        data,
-        height=(120 if has_legend else 95) + row_height * max(len(names), 5),
-        min_width=style.label_width(names) + 420,
-        xaxis=xaxis | {"showgrid": False, "zeroline": False, "automargin": True},
-        yaxis=style.labelled_axis(names) | {"range": [len(names) - 0.5, -0.5]},
-        showlegend=has_legend,
-        **style.heading(title),
-    )
+    layout = style.heading(title) | {
+        "xaxis": xaxis | {"showgrid": False, "zeroline": False, "automargin": True},
+        "yaxis": style.labelled_axis(names) | {"range": [len(names) - 0.5, -0.5]},
+        "showlegend": has_legend,
+    }
+    height = (120 if has_legend else 95) + row_height * max(len(names), 5)
+    return style.figure(data, layout, height, min_width=style.label_width(names) + 420)
 
 
-def _special_cells(masks: Mapping[str, np.ndarray], columns: Sequence[str]) -> list[dict[str, Any]]:
+def _special_cells(masks: Mapping[str, np.ndarray], columns: Sequence[str]) -> list[Attributes]:
     """A layer for each kind of special value that occurs."""
     return [
         style.special_cells(kind, mask)
@@ -117,7 +114,7 @@ def _special_cells(masks: Mapping[str, np.ndarray], columns: Sequence[str]) -> l
     ]
 
 
-def _log_colour_bar(logs: np.ndarray) -> dict[str, Any]:
+def _log_colour_bar(logs: np.ndarray) -> Attributes:
     if not len(logs):
         return {"showscale": False}
     low, high = float(logs.min()), float(logs.max())

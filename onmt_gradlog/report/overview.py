@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -47,12 +48,15 @@ def _model(member: Member) -> str:
 
 def _data(member: Member) -> str:
     corpora = corpus_files(member.info["config"])
+    paths: Sequence[object]
     if member.is_trace:
         paths = member.info.get("text", [])
     elif len(corpora) > 1:
         return listed(corpora, 3)
+    elif corpora:
+        (paths,) = corpora.values()
     else:  # OpenNMT-py 1.x has only the prefix of its shards.
-        paths = next(iter(corpora.values()), [member.info["config"].get("data")])
+        paths = [member.info["config"].get("data")]
     return in_words([os.path.basename(str(path)) for path in paths if path])
 
 

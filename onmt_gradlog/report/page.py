@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from importlib.resources import files
 from string import Template
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 from plotly.offline import get_plotlyjs
 
@@ -29,7 +29,7 @@ class Part(NamedTuple):
 
 
 def render(
-    subject: Any, steps: Sequence[int] | None = None, lines: Sequence[range] | None = None
+    subject: object, steps: Sequence[int] | None = None, lines: Sequence[range] | None = None
 ) -> str:
     """`steps` and `lines` choose what the sentence viewer holds."""
     runs = Comparison.of(subject)
@@ -134,14 +134,16 @@ def _worst_of(member: Member) -> str:
     return f'<div class="columns"><div>{of_steps}</div><div>{of_lines}</div></div>'
 
 
-def _step_lines(runs: Comparison, learning: Section, marks: Sequence[int]) -> Any:
+def _step_lines(
+    runs: Comparison, learning: Section, marks: Sequence[int]
+) -> dict[str, object] | None:
     """The worst lines of every step that the reader can click."""
     if not runs.only or runs.are_traces:
         return None
     steps = {*marks, *worst.steps(runs.only).index, *worst.lines(runs.only).index}
     for chart in learning.charts:
         for trace in chart.figures[""]["data"]:
-            steps.update(trace["x"])
+            steps.update(cast(list[int], trace["x"]))
     return worst.lines_of_steps(runs.only, steps)
 
 

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from plotly import graph_objects
 
@@ -15,7 +14,7 @@ from .state_maps import state_map
 from .style import Figure
 
 
-def plot(subject: Any, chart: str, **choices: Any) -> graph_objects.Figure:
+def plot(subject: object, chart: str, **choices: object) -> graph_objects.Figure:
     """Draw a run, several runs, or one state of a sentence.
 
     Args:

@@ -150,7 +150,7 @@ def _scored_on(member: Member) -> str:
     config = member.info["config"]
     paths = [config.get(key) for key in ("data.valid.path_src", "data.valid.path_tgt", "data")]
     if member.is_trace:
-        paths = member.info.get("text", [])
+        paths = list(member.info.get("text", []))
     elif member.validation.empty:
         return ""
     return in_words([fitted(str(path), 60) for path in paths if path])

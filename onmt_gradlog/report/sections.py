@@ -1,10 +1,9 @@
 """What the page holds: its sections, each with its charts and how to read them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
-from typing import Any
 
 import pandas as pd
 
@@ -24,7 +23,7 @@ class Menu:
     """A choice above a chart. Its first value is the default."""
 
     title: str
-    labels: Mapping[Any, str]  # By value.
+    labels: dict[object, str]  # By value, which is a name or a step.
 
 
 @dataclass
@@ -130,7 +129,7 @@ def _step_menu(steps: Sequence[int], count: int) -> Menu:
 
 
 def _level_menu(runs: Comparison) -> Menu:
-    labels = {"layer": "layers"}
+    labels: dict[object, str] = {"layer": "layers"}
     if runs.only:
         labels["parameter"] = "single parameters"
     return Menu("Show", labels)
@@ -203,7 +202,7 @@ def _weights(runs: Comparison) -> Section:
 
 
 def _activations(runs: Comparison) -> Section:
-    menu = Menu("Show", charts.ACTIVATION_TITLES)
+    menu = Menu("Show", dict(charts.ACTIVATION_TITLES.items()))
     drawn = _chart("activations-chart", partial(charts.activations, runs), stat=menu)
     reading = "What the layers put out. Values that keep growing often come before a divergence."
     return Section("activations", "Activations", reading, drawn)
@@ -226,7 +225,7 @@ def _flow(runs: Comparison) -> Section:
         "the curves fade where few do. dh is the gradient at a layer's output."
     )
     if member := runs.only:
-        tables = {side: flow_table(member.run, side) for side in sides.labels}
+        tables = {side: flow_table(member.run, side) for side in ("decoder", "encoder")}
 
         def draw(step: int, side: str) -> Figure | None:
             table = tables[side]
@@ -245,7 +244,7 @@ def _saturation(runs: Comparison) -> Section:
     menus = {}
     if runs.only:
         menus["step"] = _step_menu(runs.only.run.state_steps, SATURATION_STEPS)
-    menus["end"] = Menu("Gates that are", heat_maps.SATURATION_ENDS)
+    menus["end"] = Menu("Gates that are", dict(heat_maps.SATURATION_ENDS.items()))
     drawn = _chart("saturation-chart", partial(charts.saturation, runs), **menus)
     signals = {
         name.rpartition(".")[2]

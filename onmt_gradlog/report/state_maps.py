@@ -1,12 +1,12 @@
 """One state of one sentence. The page puts the same parts together, from its compact data."""
 
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 
 from ..datatypes.states import ATTRIBUTION, ATTRIBUTION_ERROR, Axis, Sentence, StateKey
 from . import style
-from .style import Figure
+from .style import Attributes, Figure
 from .wording import PLOTLY_NUMBER
 
 _TOKEN_LABEL = 24
@@ -14,7 +14,7 @@ _AXIS_TITLES = {"src": "source", "tgt": "target", "read": "decoder input"}
 _SIGNED = [[0, "#3b1a78"], [0.5, "#ffffff"], [1, "#a85400"]]
 # The colour rises quickly at first, since over 40 tokens no weight may be near 1.
 _WEIGHTS = [[0, "#ffffff"], [0.05, "#deebf7"], [0.2, "#9ecae1"], [0.5, "#3182bd"], [1, "#08306b"]]
-_SCALES: dict[str, dict[str, Any]] = {
+_SCALES: dict[str, Attributes] = {
     "signed": {"colorscale": _SIGNED, "zmid": 0},
     "gate": {"colorscale": "Viridis", "zmin": 0, "zmax": 1},
     "weights": {"colorscale": _WEIGHTS, "zmin": 0, "zmax": 1},
@@ -47,6 +47,14 @@ READINGS = {
 }
 
 
+class MapAxis(TypedDict):
+    """One axis of a map, with the room that it needs."""
+
+    layout: Attributes
+    pixels: int  # Along itself.
+    across: int  # For its labels.
+
+
 def scale_of(sentence: Sentence, key: StateKey) -> str:
     if key == ATTRIBUTION:
         return "integrated" if ATTRIBUTION_ERROR.name in sentence.states else "saliency"
@@ -67,7 +75,7 @@ def blank(scale: str, shown: str = "z") -> Figure:
         "hovertemplate": f"%{{y}}, %{{x}}: %{{{shown}:{PLOTLY_NUMBER}}}<extra></extra>",
     }
     margin = {"l": 55, "r": 15, "t": 52, "b": 45}
-    return style.figure([heat | _SCALES[scale]], margin=margin, **style.heading("", ""))
+    return style.figure([heat | _SCALES[scale]], style.heading("", "") | {"margin": margin})
 
 
 def blanks() -> dict[str, Figure]:
@@ -76,9 +84,8 @@ def blanks() -> dict[str, Figure]:
     return {scale: blank(scale, "customdata" if scale in methods else "z") for scale in _SCALES}
 
 
-def axis(sentence: Sentence, along: Axis, size: int, units: int, is_rows: bool) -> dict[str, Any]:
-    """Its `layout`, and the `pixels` that it needs along itself and `across`, for its labels."""
-    layout: dict[str, Any] = {"range": [size - 0.5, -0.5] if is_rows else [-0.5, size - 0.5]}
+def axis(sentence: Sentence, along: Axis, size: int, units: int, is_rows: bool) -> MapAxis:
+    layout: Attributes = {"range": [size - 0.5, -0.5] if is_rows else [-0.5, size - 0.5]}
     if along == "units":
         title = f"unit (the first {size} of {units})" if size < units else "unit"
         layout = style.whole_axis(title, range(size)) | layout | {"showgrid": False}

@@ -1,16 +1,26 @@
-"""What all figures share. A figure is plotly's own dict of `data` and `layout`."""
+"""What all figures share."""
 
 import html
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..util.messages import printable, shortened
 from .wording import PLOTLY_NUMBER
 
-Figure = dict[str, Any]
+# Plotly's attributes of one thing, such as a trace, an axis or a whole layout.
+Attributes = dict[str, object]
+
+
+class Figure(TypedDict):
+    """A figure, as plotly takes it in Python and in the page."""
+
+    data: list[Attributes]  # Its traces.
+    layout: Attributes
+
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 SERIES = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#000000", "#999999")
@@ -25,7 +35,9 @@ _MARK_AXES = 10_000  # Their numbers start here, after those of any panel.
 _LOG_TICKS = {"type": "log", "nticks": 5}
 
 
-def figure(data: list[Any], height: Any = 300, min_width: Any = 280, **layout: Any) -> Figure:
+def figure(
+    data: list[Attributes], layout: Attributes, height: float = 300, min_width: float = 280
+) -> Figure:
     """Where there is less room than `min_width`, the page lets a figure scroll sideways."""
     base = {
         "height": round(height),
@@ -43,7 +55,7 @@ def colour(index: int) -> str:
     return SERIES[index % len(SERIES)]
 
 
-def line(index: int) -> dict[str, Any]:
+def line(index: int) -> Attributes:
     """After the colours have run out, the lines get dashes."""
     dash = DASHES[index // len(SERIES) % len(DASHES)]
     return {"color": colour(index), "dash": dash, "width": 1.3}
@@ -54,18 +66,18 @@ def literal(text: str) -> str:
     return html.escape(printable(text), quote=False)
 
 
-def titled(text: str) -> dict[str, Any]:
+def titled(text: str) -> Attributes:
     return {"title": {"text": literal(text)}}
 
 
-def heading(*lines: str) -> dict[str, Any]:
+def heading(*lines: str) -> Attributes:
     text = "<br>".join(map(literal, lines))
     place = {"x": 0, "xref": "container", "y": 1, "yref": "container", "yanchor": "top"}
     padding = {"t": 8 if len(lines) == 1 else 20, "l": 4}
     return {"title": {"text": text, "font": {"size": 14}, "pad": padding, **place}}
 
 
-def numbers(values: Any, digits: int = 7) -> list[Any]:
+def numbers(values: ArrayLike, digits: int = 7) -> list[object]:
     """For JSON, which has no NaN."""
     array = np.asarray(values, float)
     if array.ndim > 1:
@@ -73,7 +85,7 @@ def numbers(values: Any, digits: int = 7) -> list[Any]:
     return [float(f"{v:.{digits}g}") if math.isfinite(v) else None for v in array.tolist()]
 
 
-def labelled_axis(labels: Sequence[str], limit: int = 70) -> dict[str, Any]:
+def labelled_axis(labels: Sequence[str], limit: int = 70) -> Attributes:
     """Ticks by position, since a sentence may repeat a token."""
     return {
         "tickvals": list(range(len(labels))),
@@ -90,19 +102,20 @@ def label_width(labels: Iterable[str], limit: int = 70) -> float:
     return CHARACTER * min(limit, max(map(len, labels), default=0))
 
 
-def whole_axis(title: str, values: Any) -> dict[str, Any]:
+def whole_axis(title: str, values: ArrayLike) -> Attributes:
     """An axis of steps, lags or units, whose ticks are whole numbers."""
     axis = titled(title) | {"tickformat": ",d", "zeroline": False, "automargin": True}
-    span = np.ptp(np.asarray(values)) if len(values) else 0
+    values = np.asarray(values)
+    span = np.ptp(values) if len(values) else 0
     if len(values) and span == 0:
-        only = int(np.asarray(values)[0])
+        only = int(values[0])
         return axis | {"tickvals": [only], "range": [only - 1, only + 1]}
     if span < 12:  # Over a short range, plotly would put ticks between the whole numbers.
         return axis | {"dtick": max(1, math.ceil(span / 5))}
     return axis
 
 
-def value_axis(values: Any, title: str = "") -> dict[str, Any]:
+def value_axis(values: ArrayLike, title: str = "") -> Attributes:
     """Logarithmic, unless the values are signed or close together.
 
     Plotly chooses the ticks, so that they follow a zoom or a hidden curve.
@@ -128,7 +141,7 @@ def spread(items: Sequence[int], count: int) -> list[int]:
     return [items[place] for place in places[::-1]]
 
 
-def special_marks(kind: str, x: Sequence[int], panel: int = 1) -> dict[str, Any]:
+def special_marks(kind: str, x: Sequence[int], panel: int = 1) -> Attributes:
     """Points that have no place on the scale, along the top or the bottom of `mark_axis`."""
     return {
         "type": "scatter",
@@ -147,7 +160,7 @@ def special_marks(kind: str, x: Sequence[int], panel: int = 1) -> dict[str, Any]
     }
 
 
-def mark_axis(panel: int = 1) -> dict[str, Any]:
+def mark_axis(panel: int = 1) -> dict[str, Attributes]:
     """An unseen axis from 0 to 1, which lies over a panel's own."""
     axis = {"overlaying": axis_name("y", panel), "anchor": axis_name("x", panel), "range": [0, 1]}
     return {axis_name("yaxis", _MARK_AXES + panel): axis | {"visible": False, "fixedrange": True}}
@@ -158,7 +171,7 @@ def axis_name(start: str, number: int) -> str:
     return start if number == 1 else f"{start}{number}"
 
 
-def special_cells(kind: str, is_special: np.ndarray) -> dict[str, Any]:
+def special_cells(kind: str, is_special: np.ndarray) -> Attributes:
     """A layer over a heat map, which gives some cells the colour of this kind."""
     return {
         "type": "heatmap",

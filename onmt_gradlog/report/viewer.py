@@ -2,12 +2,12 @@
 
 import base64
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ..datatypes.measurements import SENTENCE_SOURCES
-from ..datatypes.states import Sentence
+from ..datatypes.states import Axis, Sentence
 from ..errors import RunError, UsageError
 from ..store.folder import warn_damaged
 from ..util.messages import listed
@@ -55,7 +55,7 @@ class Viewer:
         # Those that are the same at every step, and so show a change.
         self._fixed = "batch" if member.is_trace else "probe"
 
-    def data(self) -> dict[str, Any] | None:
+    def data(self) -> dict[str, object] | None:
         first = [
             s
             for place in self._at_the_ends(self._indices[:FIRST_FIXED])
@@ -64,7 +64,8 @@ class Viewer:
         units = next(
             (n for n in UNITS if sum(_size(s, n) for s in first) <= 0.7 * BYTES), UNITS[-1]
         )
-        views: dict[Any, Any] = {}
+        views: dict[Place, dict[str, object]] = {}
+        used: set[str] = set()
         room, full = BYTES, set()
         for bundle in self._by_priority():
             places = [place for place in bundle if place not in views and place[:2] not in full]
@@ -75,15 +76,13 @@ class Viewer:
             else:
                 room -= size
                 for place, sentence in found.items():
-                    title = f"{self._nouns[place.source]} {place.index + 1}, at step {place.step:,}"
-                    views[place] = _view(place, sentence, units) | {"title": title}
+                    views[place] = _view(place, sentence, units) | {"title": self._title(place)}
+                    used |= _signals_and_scales(sentence)
         if not views:
             return None
         shown = sorted(
             views, key=lambda place: (place.source != self._fixed, place.index, place.step)
         )
-        states = [state for view in views.values() for state in view["states"].values()]
-        used = {state[field] for state in states for field in ("signal", "scale")}
         return {
             "sentences": [views[place] for place in shown],
             "counts": {
@@ -96,6 +95,9 @@ class Viewer:
             "special": {kind: style.special_cells(kind, np.empty(0)) for kind in style.SPECIAL},
             "readings": {key: text for key, text in state_maps.READINGS.items() if key in used},
         }
+
+    def _title(self, place: Place) -> str:
+        return f"{self._nouns[place.source]} {place.index + 1}, at step {place.step:,}"
 
     def _at_the_ends(self, indices: Sequence[int]) -> list[Place]:
         ends = dict.fromkeys(self._steps[-1:] + self._steps[:1])
@@ -118,6 +120,11 @@ class Viewer:
             return None
 
 
+def _signals_and_scales(sentence: Sentence) -> set[str]:
+    keys = [sentence.state_keys[name] for name in sentence.states]
+    return {key.signal for key in keys} | {state_maps.scale_of(sentence, key) for key in keys}
+
+
 def _size(sentence: Sentence, units: int) -> int:
     tokens = sum(6 * len(ascii(token)) for token in sentence.src + sentence.tgt)
     return tokens + sum(
@@ -125,14 +132,14 @@ def _size(sentence: Sentence, units: int) -> int:
     )
 
 
-def _shown(sentence: Sentence, name: str, units: int) -> Any:
+def _shown(sentence: Sentence, name: str, units: int) -> np.ndarray:
     state = sentence.states[name].numpy()
     return state[:, :units] if sentence.state_keys[name].columns == "units" else state
 
 
-def _view(place: Place, sentence: Sentence, units: int) -> dict[str, Any]:
+def _view(place: Place, sentence: Sentence, units: int) -> dict[str, object]:
     states = {}
-    axes: dict[tuple[Any, ...], Any] = {}
+    axes: dict[tuple[Axis, int, int, bool], state_maps.MapAxis] = {}
     for name, state in sentence.states.items():
         key, shown = sentence.state_keys[name], _shown(sentence, name, units)
         sides = (

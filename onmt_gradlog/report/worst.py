@@ -1,7 +1,6 @@
 """The steps and the lines that stand out most, whether or not a rule has fired."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -44,7 +43,7 @@ def lines(member: Member) -> pd.DataFrame:
     return table
 
 
-def lines_of_steps(member: Member, wanted: Iterable[int]) -> dict[str, Any] | None:
+def lines_of_steps(member: Member, wanted: Iterable[int]) -> dict[str, object] | None:
     """For the page's script. A row names its corpus, and `places` gives that corpus's files."""
     worst = member.lines.worst
     if worst.empty:
