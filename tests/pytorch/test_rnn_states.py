@@ -3,6 +3,7 @@
 import copy
 import io
 import tempfile
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -32,12 +33,12 @@ def train(model, loss, steps=2, seed=1, **options):
     """With options it is watched, and gives the run."""
     torch.manual_seed(seed)
     optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.3)
-    watcher = watch(model, optimizer, **options) if options else None
-    for _ in range(steps):
-        optimizer.zero_grad()
-        loss(model, watcher).backward()
-        optimizer.step()
-    return watcher and (watcher.close() or open_run(options["gradlog_dir"]))
+    with watch(model, optimizer, **options) if options else nullcontext() as watcher:
+        for _ in range(steps):
+            optimizer.zero_grad()
+            loss(model, watcher).backward()
+            optimizer.step()
+    return open_run(options["gradlog_dir"]) if options else None
 
 
 def assert_unchanged(model, loss, folder, **options):
