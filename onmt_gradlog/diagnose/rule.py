@@ -78,6 +78,15 @@ class Rule:
         self.run = run
         self.advice = run.advice
 
+    @classmethod
+    def is_cause(cls, own: Finding, other: Finding) -> bool:
+        """Whether a finding of this rule explains another one.
+
+        The steps do not matter here, since a fault that lasts may be found after its effects. A
+        rule for a fault of one moment overrides this.
+        """
+        return other.rule in cls.explains
+
     def wants_replay(self, row: StepRow) -> bool:
         """Asked before the weights move. If so, `after_step` gets the shares as `Evidence`."""
         return False

@@ -53,23 +53,4 @@ def verdict(findings: Sequence[Finding], checked: str) -> str:
 
 
 def _explains(cause: Finding, effect: Finding) -> bool:
-    """A fault that lasts may be found after its effects. One that is a moment cannot be."""
-    if _is_spike_of_bad_line(cause, effect):
-        return True
-    rule = _RULES.get(cause.rule)
-    if rule is None or effect.rule not in rule.explains:
-        return False
-    if not rule.repeats:
-        return True
-    if effect.rule == "spike":  # Each spike has a cause of its own.
-        return effect.step == cause.step
-    return effect.step >= cause.step
-
-
-def _is_spike_of_bad_line(cause: Finding, effect: Finding) -> bool:
-    """A bad line comes back in every epoch, and makes a spike once the model has learnt."""
-    if cause.rule != "bad_lines" or effect.rule != "spike" or not effect.lines:
-        return False
-    bad_lines = {(share.corpus, share.line) for share in cause.lines if share.line is not None}
-    largest = effect.lines[0]
-    return (largest.corpus, largest.line) in bad_lines
+    return cause.rule in _RULES and _RULES[cause.rule].is_cause(cause, effect)

@@ -30,3 +30,13 @@ def test_a_spike_of_another_line_is_another_problem():
 
 def test_lines_without_numbers_are_not_taken_for_the_same_line():
     assert len(problems([bad_line(20, None), spike(300, None)])) == 2
+
+
+def test_a_nan_explains_only_what_does_not_come_before_it():
+    nan = Finding("nonfinite", 100, "loss", "", [], "A NaN.")
+    before, after = (Finding("scale_collapse", step, "loss", "", [], "") for step in (50, 150))
+    same_step, later_spike = spike(100, 1), spike(200, 1)
+
+    assert problems([nan, same_step, after]) == [(nan, [same_step, after])]
+    assert len(problems([nan, later_spike])) == 2
+    assert (nan, [before]) not in problems([nan, before])

@@ -36,7 +36,6 @@ class BadLines(Rule):
 
     name = "bad_lines"
     title = "Some training lines are garbage"
-    explains = ("spike",)
     repeats = True
 
     FEW = 5  # A line is compared with the highest loss that remains after this many.
@@ -60,6 +59,16 @@ class BadLines(Rule):
         self._highest: list[_Candidate] = []
         self._costly: list[_Candidate] = []  # Per token. They wait here to be judged.
         self._steps_seen = 0
+
+    @classmethod
+    def is_cause(cls, own: Finding, other: Finding) -> bool:
+        if other.rule != "spike":
+            return False
+        if other.step == own.step:
+            return True
+        # A bad line comes back in every epoch, and makes a spike once the model has learnt.
+        bad_lines = {(share.corpus, share.line) for share in own.lines if share.line is not None}
+        return any((largest.corpus, largest.line) in bad_lines for largest in other.lines[:1])
 
     def after_step(self, facts: StepFacts) -> Iterator[Finding]:
         lines = facts.get(Lines)

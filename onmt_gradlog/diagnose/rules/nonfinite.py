@@ -29,6 +29,14 @@ class NonFinite(Rule):
         super().__init__(run)
         self._recent: deque[StepRow] = deque(maxlen=5)
 
+    @classmethod
+    def is_cause(cls, own: Finding, other: Finding) -> bool:
+        if other.rule not in cls.explains:
+            return False
+        if other.rule == "spike":  # A later spike has a cause of its own.
+            return other.step == own.step
+        return other.step >= own.step
+
     def remember(self, row: StepRow) -> None:
         self._recent.append(row)
 
