@@ -3,6 +3,7 @@
 import math
 
 from onmt_gradlog.datatypes.rows import Finding, Share
+from onmt_gradlog.diagnose.rules import RULES
 from onmt_gradlog.diagnose.verdict import problems, verdict
 
 
@@ -40,3 +41,23 @@ def test_a_nan_explains_only_what_does_not_come_before_it():
     assert problems([nan, same_step, after]) == [(nan, [same_step, after])]
     assert len(problems([nan, later_spike])) == 2
     assert (nan, [before]) not in problems([nan, before])
+
+
+def test_a_collapsed_loss_scale_comes_before_a_smaller_problem():
+    collapse = Finding("scale_collapse", 20, "loss", "", [], "The scale collapsed.")
+    clipped = Finding("always_clipped", 10, "all", "", [], "Every step is clipped.")
+
+    assert verdict([clipped, collapse], "").startswith("The scale collapsed.")
+
+
+def test_a_collapsed_loss_scale_is_an_effect_of_an_earlier_divergence():
+    diverging = Finding("diverging", 100, "loss", "", [], "The loss rose.")
+    collapse = Finding("scale_collapse", 200, "loss", "", [], "The scale collapsed.")
+
+    assert problems([diverging, collapse]) == [(diverging, [collapse])]
+
+
+def test_every_rule_explains_only_other_rules():
+    names = {rule.name for rule in RULES}
+    for rule in RULES:
+        assert set(rule.explains) <= names - {rule.name}, rule.name

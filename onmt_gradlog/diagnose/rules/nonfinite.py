@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Iterator
 from statistics import median
+from typing import ClassVar
 
 from ...datatypes.measurements import GRAD, STATE, WEIGHT
 from ...datatypes.rows import Finding, StepRow
@@ -18,7 +19,7 @@ class NonFinite(Rule):
 
     name = "nonfinite"
     title = "A value became NaN or infinite"
-    explains = ("scale_collapse", "diverging", "spike")
+    explains: ClassVar[tuple[str, ...]] = ("scale_collapse", "diverging", "spike")
     repeats = True
 
     ALARMS: tuple[Alarm, ...] = (Alarm.NEW_FAULT, Alarm.TOO_MANY_SKIPS)

@@ -12,6 +12,7 @@ class ScaleCollapse(NonFinite):
 
     name = "scale_collapse"
     title = "The loss scale collapsed"
+    explains = ("diverging", "spike")
     repeats = False
 
     ALARMS = (Alarm.SCALE_COLLAPSED,)
