@@ -26,7 +26,7 @@ def problems(findings: Sequence[Finding]) -> list[Problem]:
     """The likeliest cause of the run's trouble comes first."""
     places = {name: place for place, name in enumerate(_RULES)}
     in_order = sorted(findings, key=lambda one: (places.get(one.rule, len(places)), one.step))
-    causes = [one for one in in_order if not any(_explains(other, one) for other in in_order)]
+    causes = [one for one in in_order if not _is_effect(one, in_order)]
     found: list[Problem] = []
     for finding in [*causes, *(one for one in in_order if one not in causes)]:
         for cause, effects in found:
@@ -50,6 +50,15 @@ def verdict(findings: Sequence[Finding], checked: str) -> str:
         verb = "is" if len(found) == 2 else "are"
         text += f" There {verb} also {counted(len(found) - 1, 'other problem')}."
     return printable(text)
+
+
+def _is_effect(finding: Finding, in_order: Sequence[Finding]) -> bool:
+    """If two findings explain each other, the one that comes first is the cause."""
+    place = in_order.index(finding)
+    earlier, later = in_order[:place], in_order[place + 1 :]
+    if any(_explains(other, finding) for other in earlier):
+        return True
+    return any(_explains(other, finding) and not _explains(finding, other) for other in later)
 
 
 def _explains(cause: Finding, effect: Finding) -> bool:

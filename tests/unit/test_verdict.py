@@ -2,6 +2,8 @@
 
 import math
 
+import pytest
+
 from onmt_gradlog.datatypes.rows import Finding, Share
 from onmt_gradlog.diagnose.rules import RULES
 from onmt_gradlog.diagnose.verdict import problems, verdict
@@ -61,3 +63,18 @@ def test_every_rule_explains_only_other_rules():
     names = {rule.name for rule in RULES}
     for rule in RULES:
         assert set(rule.explains) <= names - {rule.name}, rule.name
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        ("not_learning", "source_ignored"),
+        ("saturated_gates", "source_ignored"),
+        ("nonfinite", "diverging"),
+    ],
+)
+def test_two_findings_that_explain_each_other_come_before_one_bad_line(rules):
+    cause, effect = (Finding(rule, 200, "loss", "", [], "") for rule in rules)
+    line = bad_line(30, 7)
+
+    assert problems([line, effect, cause]) == [(cause, [effect]), (line, [])]
