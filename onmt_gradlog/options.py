@@ -23,6 +23,14 @@ _BOOLEANS = {
 }
 
 
+def converted(name: str, convert: Callable[..., _Value], *values: object) -> _Value:
+    """Calls a converter. If it refuses, the error says which option or argument was wrong."""
+    try:
+        return convert(*values)
+    except ValueError as error:
+        raise UsageError(f"{name}: {error}") from None
+
+
 # Each converter takes a Python value or a flag's text, and raises ValueError with what it wants.
 
 

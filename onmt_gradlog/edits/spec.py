@@ -8,17 +8,15 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import TypeVar
 
 from torch import Tensor
 
 from ..capture.parameters import Parameters
 from ..errors import UsageError
-from ..options import globs, whole
+from ..options import converted, globs, whole
 from ..util.messages import nearest
 from .builtin import BUILTIN, check_option
 
-_Value = TypeVar("_Value")
 _KEYS = ("use", "match", "options", "history")
 
 
@@ -61,7 +59,7 @@ def _parse(
     function = _function(entry["use"], files)
     use = entry["use"] if isinstance(entry["use"], str) else getattr(function, "__name__", "edit")
 
-    match = _checked("match", globs, entry.get("match", "*"))
+    match = converted("match", globs, entry.get("match", "*"))
     if problems := parameters.unmatched("match", match):
         raise UsageError(*problems)
     params = matched(match, parameters)
@@ -75,23 +73,16 @@ def _parse(
     _check_signature(use, function, options)
     if function in BUILTIN.values():
         options = {
-            key: _checked(key, check_option, key, value, trainable)
+            key: converted(key, check_option, key, value, trainable)
             for key, value in options.items()
         }
-    history = _checked("history", whole(0), entry.get("history") or 0)
+    history = converted("history", whole(0), entry.get("history") or 0)
     return Edit(use, f"edit {position} ({use})", function, match, params, dict(options), history)
 
 
 def matched(match: Sequence[str], parameters: Parameters) -> dict[str, Tensor]:
     names = parameters.matching(match)
     return {name: parameters.tensors[name] for name in names if name in parameters.tensors}
-
-
-def _checked(key: str, convert: Callable[..., _Value], *args: object) -> _Value:
-    try:
-        return convert(*args)
-    except ValueError as error:
-        raise ValueError(f"{key}: {error}") from error
 
 
 def _check_signature(

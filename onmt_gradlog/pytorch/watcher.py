@@ -1,8 +1,8 @@
 """`watch`: the recorder in a plain PyTorch loop."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ContextDecorator, contextmanager
-from typing import Protocol, SupportsFloat, TypeVar, cast
+from typing import Protocol, SupportsFloat, cast
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from ..datatypes.trainers import Terms, TrainerInfo
 from ..errors import UsageError
-from ..options import Options, number, whole
+from ..options import Options, converted, number, whole
 from ..training.step import Step
 from ..util.protocols import LossScaler
 from .batch_labels import checked_labels
@@ -19,8 +19,6 @@ from .mistakes import IdleOptimizer, OwnClipping, point_to_callback
 from .model import describe_loop
 from .stepping import Stepping
 from .unsupported import refuse_wrappers
-
-T = TypeVar("T")
 
 TERMS = Terms(row="sample", learning_rate="lr", warm_up="", schedule=(), translates=False)
 
@@ -78,9 +76,9 @@ def watch(
         )
     if scaler is not None and not hasattr(scaler, "unscale_"):
         raise UsageError(f"scaler: must be a GradScaler, not a {type(scaler).__name__}")
-    max_norm = _checked("max_grad_norm", number, max_grad_norm or 0)
+    max_norm = converted("max_grad_norm", number, max_grad_norm or 0)
     return Watcher(
-        model, optimizer, scaler, max_norm, _checked("start_step", whole(1), start_step), checked
+        model, optimizer, scaler, max_norm, converted("start_step", whole(1), start_step), checked
     )
 
 
@@ -113,7 +111,7 @@ class Watcher(ContextDecorator):
     def log_loss(self, loss: Tensor | float) -> None:
         """Call before the step. With accumulation, its `loss` is the mean of these calls."""
         if self._loop.is_open:
-            self._losses.append(_checked("log_loss", _scalar, loss))
+            self._losses.append(converted("log_loss", _scalar, loss))
             self._idle.on_loss()
 
     def log_batch(
@@ -135,11 +133,11 @@ class Watcher(ContextDecorator):
         if tokens is None and lengths is None and ids is None:
             raise UsageError("log_batch() needs tokens, lengths or ids")
         if self._loop.samples_states or ids is not None:
-            self._loop.begin_batch(_checked("log_batch", checked_labels, tokens, lengths, ids))
+            self._loop.begin_batch(converted("log_batch", checked_labels, tokens, lengths, ids))
 
     def log_validation(self, **metrics: Tensor | float) -> None:
         """Records scores such as `accuracy=0.91`, for the last finished step."""
-        self._loop.validated({name: _checked(name, _scalar, v) for name, v in metrics.items()})
+        self._loop.validated({name: converted(name, _scalar, v) for name, v in metrics.items()})
 
     def close(self) -> None:
         """Ends the record, and leaves the model and the optimizer as they were."""
@@ -179,13 +177,6 @@ class Watcher(ContextDecorator):
 def _trainer_info(model: nn.Module, optimizer: Optimizer, max_norm: float) -> TrainerInfo:
     config = describe_loop(model, optimizer) | {"max_grad_norm": max_norm}
     return TrainerInfo("watch", "PyTorch", {"torch": str(torch.__version__)}, config, TERMS)
-
-
-def _checked(name: str, convert: Callable[..., T], *values: object) -> T:
-    try:
-        return convert(*values)
-    except ValueError as error:
-        raise UsageError(f"{name}: {error}") from None
 
 
 def _scalar(value: SupportsFloat) -> float:
