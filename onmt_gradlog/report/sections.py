@@ -218,14 +218,15 @@ def _attention_entropy(runs: Comparison) -> Section:
 
 
 def _flow(runs: Comparison) -> Section:
-    sides = Menu("Side", {"decoder": "decoder", "encoder": "encoder"})
+    side_names = ("decoder", "encoder")
+    sides = Menu("Side", {side: side for side in side_names})
     reading = (
         "How much of the last word's gradient reaches earlier positions. A steep fall means that "
         "distant words teach little. The bars count the sentences that reach each distance, and "
         "the curves fade where few do. dh is the gradient at a layer's output."
     )
     if member := runs.only:
-        tables = {side: flow_table(member.run, side) for side in ("decoder", "encoder")}
+        tables = {side: flow_table(member.run, side) for side in side_names}
 
         def draw(step: int, side: str) -> Figure | None:
             table = tables[side]

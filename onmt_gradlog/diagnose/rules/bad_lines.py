@@ -66,9 +66,12 @@ class BadLines(Rule):
             return False
         if other.step == own.step:
             return True
+        if not other.lines:
+            return False
         # A bad line comes back in every epoch, and makes a spike once the model has learnt.
         bad_lines = {(share.corpus, share.line) for share in own.lines if share.line is not None}
-        return any((largest.corpus, largest.line) in bad_lines for largest in other.lines[:1])
+        largest = other.lines[0]
+        return (largest.corpus, largest.line) in bad_lines
 
     def after_step(self, facts: StepFacts) -> Iterator[Finding]:
         lines = facts.get(Lines)
