@@ -68,9 +68,10 @@ class LineHistory:
             self._recent_count -= len(self.recent.popleft().numbers)
 
     def is_slight_rise(self, rise: float) -> bool:
-        """Whether a rise of the loss is too small to matter. It never is if no tokens are known.
+        """Whether a rise of the loss is too small to matter.
 
         A fine-tune starts with a tiny loss, which a few hard lines can multiply without any harm.
+        If we cannot see the target tokens, every rise matters.
         """
         return rise < self.SLIGHT_RISE * self.usual_guess_loss
 
