@@ -4,7 +4,8 @@ from .installed import require_usable_release
 
 require_usable_release()  # Before the imports that need it.
 
+from ..util.safe_loading import allow_classes  # noqa: E402
 from .launch import run_training  # noqa: E402
 from .trainer import GradlogTrainer  # noqa: E402
 
-__all__ = ["GradlogTrainer", "run_training"]
+__all__ = ["GradlogTrainer", "allow_classes", "run_training"]

@@ -1,10 +1,8 @@
-"""The classes that old releases pickle into their files, and torch's allow-list for them."""
+"""The classes that old releases pickle into their files."""
 
 from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
-
-import torch
 
 # The fields, which are in the checkpoints of 1.x and 2.x.
 FIELDS = (
@@ -32,11 +30,6 @@ SHARDS = (
     "onmt.inputters.vec_dataset:VecSeqField",
     "onmt.inputters.vec_dataset:vec_sort_key",
 )
-
-
-def allow(classes: list[Any]) -> None:
-    if hasattr(torch.serialization, "add_safe_globals"):  # Older torch has no allow-list.
-        torch.serialization.add_safe_globals(classes)
 
 
 def classes_at(places: Sequence[str]) -> list[Any]:

@@ -37,5 +37,5 @@ def translate(argv: Sequence[str]) -> None:
             refuse_to_overwrite(f"-{option}", getattr(opt, option), files_named_in(given))
         for path in opt.models:  # For its messages: stock's would advise unsafe loading.
             loading.read(path)
-        with GENERATION.translating():
+        with GENERATION.translating(), loading.loading_opennmt_files():
             stock.main()

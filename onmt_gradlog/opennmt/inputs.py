@@ -13,6 +13,7 @@ from typing import Any
 
 from ..errors import GradlogError, UsageError
 from ..util.messages import logger
+from ..util.safe_loading import RefusedPickle
 from ..util.shadow import shadow
 from ..util.text import check_encoding
 from . import loading
@@ -21,8 +22,8 @@ from .installed import GENERATION
 
 @contextmanager
 def checked_inputs(opt: Namespace) -> Iterator[None]:
-    loading.allow_opennmt_classes()
     with ExitStack() as stand_ins:
+        stand_ins.enter_context(loading.loading_opennmt_files())
         stand_ins.enter_context(GENERATION.reading_data())
         for module, name, wrapper in (
             ("onmt.train_single", "load_checkpoint", _load_checkpoint),
@@ -34,9 +35,14 @@ def checked_inputs(opt: Namespace) -> Iterator[None]:
                 stand_ins.enter_context(shadow(sys.modules[module], **stand_in))
         try:
             yield
-        except pickle.UnpicklingError as error:  # Its own text advises unsafe loading.
-            blocked = loading.blocked_class(error)
-            problem = f"holds a {blocked}, which is not OpenNMT's" if blocked else "is damaged"
+        except pickle.UnpicklingError as error:
+            problem = "is damaged"
+            if isinstance(error, RefusedPickle):
+                problem = f"holds a {error}, which is not OpenNMT's"
+            if isinstance(opt.data, dict):
+                raise UsageError(
+                    f"a file that the config names {problem}, so it was not opened"
+                ) from error
             raise UsageError(
                 f"a shard or the vocabulary of {opt.data} {problem}, so it was not opened. Make "
                 "them again with onmt_preprocess"

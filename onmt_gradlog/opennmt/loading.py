@@ -1,11 +1,11 @@
-"""Opening checkpoints. Safe loading stays on: only OpenNMT's own classes are allowed in."""
+"""Opening checkpoints. Beside torch's own classes, only OpenNMT's are allowed in."""
 
 import copy
 import os
-import pickle
 import re
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from glob import escape, glob
 from typing import Any
 
@@ -16,30 +16,33 @@ from torch import nn
 
 from ..errors import UsageError
 from ..util.messages import listed
+from ..util.safe_loading import RefusedPickle, allow_classes, loading_safely
 from . import release
 from .adapter import OpenNMTAdapter, other_input
-from .allow_list import allow
 from .installed import GENERATION
 
 
-def allow_opennmt_classes() -> None:
-    allow(GENERATION.checkpoint_classes())
+@contextmanager
+def loading_opennmt_files() -> Iterator[None]:
+    allow_classes(GENERATION.checkpoint_classes())
+    with loading_safely():
+        yield
 
 
 def read(path: str, load: Callable[[str], Any] = GENERATION.read_checkpoint) -> dict[str, Any]:
     """OpenNMT's own reading of the file, with a message in place of each way it can fail."""
-    allow_opennmt_classes()
     try:
-        checkpoint = load(path)
+        with loading_opennmt_files():
+            checkpoint = load(path)
         if not isinstance(checkpoint["opt"], Namespace) or "vocab" not in checkpoint:
             raise TypeError("it has no options or no vocabulary")
     except Exception as error:
         # Torch also raises an OSError, without a file name, when it seeks in a file that was cut.
         if isinstance(error, OSError) and error.filename:
             raise UsageError(f"cannot read the checkpoint {path}: {error.strerror}") from error
-        if blocked := blocked_class(error):
+        if isinstance(error, RefusedPickle):
             raise UsageError(
-                f"{path} holds a {blocked}, which checkpoints of OpenNMT-py {release.NAME} do "
+                f"{path} holds a {error}, which checkpoints of OpenNMT-py {release.NAME} do "
                 "not, so it was not opened. Use the release that wrote it"
             ) from error
         raise UsageError(
@@ -47,12 +50,6 @@ def read(path: str, load: Callable[[str], Any] = GENERATION.read_checkpoint) -> 
             f"({type(error).__name__})"
         ) from error
     return checkpoint
-
-
-def blocked_class(error: Exception) -> str:
-    """The class that safe loading refused, if that is what this error is about."""
-    blocked = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
-    return blocked[1] if blocked and isinstance(error, pickle.UnpicklingError) else ""
 
 
 def load_model(path: str, device: torch.device) -> tuple[OpenNMTAdapter, int, Namespace]:

@@ -7,6 +7,7 @@ the highest place shows the size, unless the shard's last lines were among those
 
 import os
 from collections.abc import Iterator
+from itertools import chain, islice
 from typing import Any
 
 from onmt.inputters.inputter import DatasetLazyIter
@@ -14,7 +15,8 @@ from torchtext.data import RawField
 
 from ..datatypes.states import Origin
 from ..util.messages import logger
-from .allow_list import FIELDS, SHARDS, allow, classes_at
+from ..util.safe_loading import allow_classes, loading_safely
+from .allow_list import FIELDS, SHARDS, classes_at
 
 _ORIGINS = "gradlog_origins"
 
@@ -32,9 +34,11 @@ class ShardReader(DatasetLazyIter):
             self.fields = {**self.fields, _ORIGINS: RawField()}
 
     def _iter_dataset(self, path: str) -> Iterator[Any]:
-        allow(classes_at(FIELDS + SHARDS))
-        start = None
-        for item in super()._iter_dataset(path):
+        allow_classes(classes_at(FIELDS + SHARDS))
+        start, items = None, super()._iter_dataset(path)
+        with loading_safely():  # It opens the shard for its first item.
+            first = list(islice(items, 1))
+        for item in chain(first, items):
             if self.is_train:
                 corpus, offset = start = start or self._start_of(path)
                 if self.yield_raw_example:

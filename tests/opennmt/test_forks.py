@@ -121,6 +121,10 @@ def test_a_patched_onmt_train_of_1_x_records_and_still_trains_without_us(project
     sides = "-train_src train.src -train_tgt train.tgt -save_data shards"
     flags = "-data shards -rnn_size 8 -word_vec_size 8 -train_steps 3 -seed 1 -save_model"
     script = call("preprocess", sides) + call("train", f"{flags} model -log_all")
+    script += (  # Or stock could not open its own shards.
+        "import torch; from onmt_gradlog.opennmt.installed import GENERATION\n"
+        "torch.serialization.add_safe_globals(GENERATION.checkpoint_classes())\n"
+    )
     script += HIDE_US + call("train", f"{flags} stock")
     python(project, patched(project, "1.2.0-gradlog"), script)
     assert len(project.run().steps()) == 3

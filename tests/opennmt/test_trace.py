@@ -2,6 +2,7 @@
 
 import json
 import random
+from fractions import Fraction
 
 import h5py
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 
 import onmt_gradlog
 from onmt_gradlog import open_run, trace
+from onmt_gradlog.opennmt import allow_classes
 from onmt_gradlog.opennmt.installed import GENERATION
 from tests.support import slow
 from tests.support.plain_model import Plain
@@ -265,17 +267,28 @@ class Stranger:
         return open, ("opened-by-the-pickle", "w")
 
 
-@pytest.mark.skipif(torch.__version__ < "2.6", reason="older torch has no safe loading by default")
-def test_safe_loading_stays_on(project):
+@pytest.mark.core
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_a_checkpoint_cannot_run_code_on_any_torch(project, is_zip):
     project.stock()
-    torch.save(project.checkpoint("stock") | {"extra": Stranger()}, project / "bad.pt")
+    content = project.checkpoint("stock") | {"extra": Stranger()}
+    torch.save(content, project / "bad.pt", _use_new_zipfile_serialization=is_zip)
     for result in (
         run_trace(project, "out", src="probe.src", model="bad.pt", expect=2),
         project.train(train_from="bad.pt", expect=2),
         project.command("translate", "-model", "bad.pt", "-src", "probe.src", expect=2),
     ):
-        assert result.lines("so it was not opened")
+        assert result.lines("io.open") and result.lines("so it was not opened")
     assert not (project / "opened-by-the-pickle").exists()
+
+
+@pytest.mark.core
+def test_a_fork_can_allow_its_own_class(project):
+    project.stock()
+    torch.save(project.checkpoint("stock") | {"extra": Fraction(1, 3)}, project / "fork.pt")
+    words = ["trace", "-model", "fork.pt", "-src", "probe.src", "-output", "out"]
+    assert project.command(*words, expect=2).lines("fractions.Fraction")
+    project.command(*words, prepare=lambda: allow_classes([Fraction]))
 
 
 def test_exports(trained):

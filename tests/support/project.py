@@ -11,7 +11,7 @@ import yaml
 
 import onmt_gradlog.opennmt.commands  # noqa: F401
 from onmt_gradlog.cli import train as train_command
-from onmt_gradlog.opennmt.loading import allow_opennmt_classes
+from onmt_gradlog.opennmt.installed import GENERATION
 from tests.support.translations import FAST
 from tests.support.workspace import ROOT, Trainings
 
@@ -108,7 +108,8 @@ class Project(Trainings):
         """OpenNMT-py 1.x trains on what its own preprocessing has made of the corpora."""
         if config.get("model_task") == "lm":
             pytest.skip("OpenNMT-py 1.x has no language models")
-        allow_opennmt_classes()  # Or stock could not open its shards.
+        if hasattr(torch.serialization, "add_safe_globals"):  # Or stock could not open its shards.
+            torch.serialization.add_safe_globals(GENERATION.checkpoint_classes())
         keys = ("share_vocab", "shard_size", "src_seq_length")
         given = {"src_seq_length": 1000, "tgt_seq_length": 1000}
         given |= {key: config.pop(key) for key in keys if key in config}
