@@ -3,17 +3,16 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO
 
-from ..analysis.examples import Corpus, Text
+from ..analysis.examples import Corpus
 from ..analysis.line_ranking import DroppedLine, LineRanking
 from ..errors import UsageError
-from ..store.folder import whole_or_absent
+from ..store.output_folder import refuse_foreign_files, replacing_together
 from ..util.messages import printable
 from ..util.overwriting import refuse_to_overwrite
-from ..util.text import MAX_LINE, line_end
+from ..util.text import MAX_LINE, line_end, read_lines
 from .output import table_row, text_cell, writing
 
 DROPPED = "dropped.tsv"
@@ -31,6 +30,8 @@ class Cleaning:
         self._folder = Path(folder)
         self._share = share
         self._corpora = corpora
+        for _, path in (output for corpus in corpora for output in _outputs(corpus)):
+            next(read_lines(path), None)
         names = [DROPPED, *(name for corpus in corpora for name, _ in _outputs(corpus))]
         for name, count in Counter(names).items():
             if os.path.basename(name) != name:
@@ -40,6 +41,7 @@ class Cleaning:
             if (self._folder / name).is_dir():
                 raise UsageError(f"-cleaned: {self._folder / name} exists and is not a file")
             refuse_to_overwrite("-cleaned", self._folder / name, protected)
+        refuse_foreign_files("-cleaned", self._folder, names)
         self.paths = [self._folder / name for name in names]
         with writing("-cleaned", folder, self._folder):
             if not os.access(folder, os.W_OK):
@@ -49,17 +51,17 @@ class Cleaning:
         """Returns what to tell the user. No file gets its name until all of them are complete."""
         self.ranking.choose(round(self._share * self.ranking.lines))
         reasons: Counter[str] = Counter()
-        with writing("-cleaned", self._folder, self._folder), ExitStack() as files:
-            # It is entered first, so it is the last to get its name.
-            table = files.enter_context(whole_or_absent(self._folder / DROPPED))
+        with (
+            writing("-cleaned", self._folder, self._folder),
+            replacing_together("-cleaned", self._folder) as staging,
+            open(staging / DROPPED, "wb") as table,
+        ):
             table.write(table_row(_COLUMNS))
             for corpus in self._corpora:
-                for name, text in _outputs(corpus):
-                    copy = files.enter_context(whole_or_absent(self._folder / name))
-                    _copy_without(text.name, self.ranking.dropped(corpus.name), copy)
+                for name, path in _outputs(corpus):
+                    with open(staging / name, "wb") as copy:
+                        _copy_without(path, self.ranking.dropped(corpus.name), copy)
                 reasons.update(self._list_dropped(corpus, table))
-            for path in self.paths:  # A new source must never stand beside an old target.
-                path.unlink(missing_ok=True)
         why = ", ".join(f"{count:,} for {reason!r}" for reason, count in reasons.most_common())
         return printable(
             f"Dropped {reasons.total():,} of {self.ranking.lines:,} lines{why and ': '}{why}.\n"
@@ -77,12 +79,20 @@ class Cleaning:
             yield reason
 
 
-def _outputs(corpus: Corpus) -> Iterator[tuple[str, Text]]:
-    """The name of each cleaned file, and the text that it comes from."""
-    for side, text in (("src", corpus.src), ("tgt", corpus.tgt)):
-        if text is not None:
-            is_of_config = corpus.settings is not None
-            yield f"{corpus.name}.{side}" if is_of_config else os.path.basename(text.name), text
+def _outputs(corpus: Corpus) -> Iterator[tuple[str, str]]:
+    """The name of each cleaned file, and the path of the file that it comes from."""
+    texts = {"src": corpus.src, "tgt": corpus.tgt}
+    paths = {side: text.name for side, text in texts.items() if text is not None}
+    if corpus.settings is None:
+        yield from ((os.path.basename(path), path) for path in paths.values())
+        return
+    # These have a line for each pair too, and must lose the same ones.
+    for key, path in corpus.settings.items():
+        if key in ("path_align", "path_sco") and path:
+            paths[key.removeprefix("path_")] = os.path.expandvars(str(path))
+        elif key == "src_feats" and isinstance(path, dict):
+            paths |= {str(feature): str(file) for feature, file in path.items()}
+    yield from ((f"{corpus.name}.{kind}", path) for kind, path in paths.items())
 
 
 def _copy_without(path: str, dropped: Iterable[DroppedLine], copy: BinaryIO) -> None:

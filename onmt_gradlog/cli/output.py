@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 from ..errors import UsageError
 from ..store.folder import whole_or_absent
+from ..store.output_folder import replacing_together
 from ..util.messages import format_bytes, printable
 from ..util.text import spreadsheet_safe
 
@@ -25,8 +26,8 @@ def output_file(name: str | Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def output_folder(name: str) -> Iterator[Path]:
-    with writing("-output", name, Path(name)):
-        yield Path(name)
+    with writing("-output", name, Path(name)), replacing_together("-output", Path(name)) as staging:
+        yield staging
     print(printable(f"Wrote {name}"))
 
 

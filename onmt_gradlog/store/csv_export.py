@@ -30,7 +30,7 @@ def write_csv(run: Run, folder: Path) -> None:
             # Without the mark, Excel misreads UTF-8. Only findings hold words of a corpus.
             encoding = "utf-8-sig" if name == "findings" else "utf-8"
             _without_formulas(table).to_csv(file, index=False, encoding=encoding)
-        _check_length(folder / f"{name}.csv", len(table))
+        _check_length(f"{name}.csv", len(table))
 
     rows = 0
     with whole_or_absent(folder / "scalars.csv") as file:
@@ -40,7 +40,7 @@ def write_csv(run: Run, folder: Path) -> None:
             for _, line in heapq.merge(*by_kind, key=itemgetter(0)):
                 file.write(line)
                 rows += 1
-    _check_length(folder / "scalars.csv", rows)
+    _check_length("scalars.csv", rows)
 
 
 def _lines(run: Run, kind: str, of_layers: bool) -> Iterator[tuple[int, bytes]]:
@@ -57,12 +57,12 @@ def _without_formulas(table: pd.DataFrame) -> pd.DataFrame:
     return table
 
 
-def _check_length(path: Path, rows: int) -> None:
+def _check_length(name: str, rows: int) -> None:
     if rows >= SPREADSHEET_ROWS:  # The header takes a row too.
         logger.warning(
             "warning: %s has %s rows, but a spreadsheet shows only the first %s. Read it with "
             "pandas or R, or select rows with open_run(...).scalars(...)",
-            path,
+            name,
             f"{rows:,}",
             f"{SPREADSHEET_ROWS:,}",
         )

@@ -100,7 +100,8 @@ def _format_version(root: Path) -> int | None:
 @contextmanager
 def whole_or_absent(path: Path, durable: bool = False) -> Iterator[BinaryIO]:
     """A file that gets its name only once it is complete, with the umask's permissions."""
-    partial = path.with_name(path.name + PARTIAL)
+    # With the process's number, so that it is neither a user's file nor another command's.
+    partial = path.with_name(f"{path.name}.{os.getpid()}{PARTIAL}")
     try:
         with open(partial, "w+b", buffering=1 << 18) as file:
             yield file

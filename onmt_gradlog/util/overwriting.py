@@ -11,10 +11,9 @@ PARTIAL = ".partial"  # A file has this suffix until it is complete.
 
 def refuse_to_overwrite(option: str, output: str | Path, inputs: Iterable[str | Path]) -> None:
     """An input that is a folder, such as an Eole model, stands for the files directly in it."""
-    written = [path for path in (output, f"{output}{PARTIAL}") if os.path.isfile(path)]
-    for given in inputs if written else ():
+    for given in inputs if os.path.isfile(output) else ():
         for file in Path(given).iterdir() if os.path.isdir(given) else [given]:
-            if os.path.isfile(file) and any(os.path.samefile(file, path) for path in written):
+            if os.path.isfile(file) and os.path.samefile(file, output):
                 raise UsageError(f"{option}: {output} is one of the inputs; name a new file")
 
 

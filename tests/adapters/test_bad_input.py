@@ -87,12 +87,10 @@ def test_no_command_writes_over_a_file_that_it_was_given(project):
     weights = model / "model.00.safetensors" if model.is_dir() else model
     steps = next(project.folder.glob("model_gradlog/launch*/steps.tsv"))
     os.link(project / "train.tgt", project / "linked")
-    project.write("table.partial", "a b\n" * 3)
     scoring = ["score", "-model", model, "-config", "model.yaml"]
     commands = [(scoring, name) for name in ("probe.src", "vocab.tgt", "linked", "model.yaml")]
     commands += [
         (scoring, weights),
-        (["score", "-model", model, "-src", "table.partial", "-tgt", "probe.tgt"], "table"),
         (["report", "model_gradlog"], steps),
         (["report", "model_gradlog"], "train.src"),
         (["export", "model_gradlog", "-format", "npz"], next(steps.parent.glob("sentences/*"))),

@@ -1,5 +1,6 @@
 """`score -source_gain`, and `-drop` with `-cleaned`."""
 
+import errno
 import os
 import signal
 import socket
@@ -108,6 +109,46 @@ def test_an_interrupted_job_leaves_nothing_that_looks_whole(trained, sent, code)
 
     trained.command(*clean(trained, f"cut{code}"), prepare=interrupt_after_the_copies, expect=code)
     assert all(path.suffix == ".partial" for path in (trained / f"cut{code}").iterdir())
+
+
+def test_only_files_that_we_wrote_are_replaced(trained):
+    words = clean(trained, "shared")
+    (trained / "shared").mkdir()
+    trained.write("shared/dirty.src", "my notes")
+    assert trained.command(*words, expect=2).lines("shared/dirty.src exists, and is not as")
+    assert trained.read("shared/dirty.src") == "my notes"
+    (trained / "shared/dirty.src").unlink()
+    trained.command(*words)
+    trained.command(*words)
+    trained.write("shared/dirty.tgt", "mended by hand")
+    trained.command(*words, expect=2)
+
+
+def test_a_full_disk_leaves_the_earlier_files(trained):
+    def contents():
+        return {path.name: path.read_bytes() for path in (trained / "full").iterdir()}
+
+    def fail_when_flushed():
+        def fsync(descriptor):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+        os.fsync = fsync
+
+    trained.command(*clean(trained, "full"))
+    before = contents()
+    result = trained.command(*clean(trained, "full"), prepare=fail_when_flushed, expect=2)
+    assert result.lines("No space left") and contents() == before
+
+
+def test_the_alignments_lose_the_same_lines(trained):
+    sources = trained.lines("dirty")[0]
+    trained.write("dirty.align", "".join(f"0-{number}\n" for number in range(len(sources))))
+    corpus = {"path_src": "dirty.src", "path_tgt": "dirty.tgt", "path_align": "dirty.align"}
+    config = trained.config("aligned", data={"web": corpus})
+    flags = f"score -model model_step_100.pt -config {config} -drop 0.1 -cleaned aligned"
+    trained.command(*flags.split())
+    kept = [sources[int(line[2:])] for line in trained.read("aligned/web.align").splitlines()]
+    assert kept == trained.read("aligned/web.src").splitlines() != sources
 
 
 def test_a_range_that_is_out_of_step_is_reported_and_a_weak_model_warns(trained):

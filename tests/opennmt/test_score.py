@@ -176,9 +176,8 @@ def test_an_interrupted_job_leaves_no_table(project, config, sent, code):
         prepare=interrupt,
         expect=code,
     )
-    assert [path.name for path in project.folder.glob("scores*")] == (
-        ["scores.tsv.partial"] if code < 0 else []
-    )
+    left = [path.suffix for path in project.folder.glob("scores*")]
+    assert left == ([".partial"] if code < 0 else [])
 
 
 def test_bad_usage(project, config):
