@@ -6,7 +6,7 @@ from pathlib import Path
 
 from onmt_gradlog.cli import hide_opennmt_deprecations
 
-PARTS = ("whole-runs", "first-run", "disk", "steps", "analysis", "memory", "folder")
+PARTS = ("whole-runs", "first-run", "disk", "steps", "analysis", "memory", "device", "folder")
 CASES = ("defaults", "statistics", "histograms", "states", "tensorboardX", "wandb.watch")
 
 
@@ -42,7 +42,7 @@ def main() -> None:
     hide_opennmt_deprecations()
     import torch
 
-    from . import analysis, folder, memory, steps, whole_runs
+    from . import analysis, device_memory, folder, memory, steps, whole_runs
     from .workload import Workload
 
     device = torch.cuda.get_device_name() if args.gpu else f"{os.cpu_count()} CPU cores"
@@ -67,6 +67,8 @@ def main() -> None:
         if "memory" in args.parts:
             memory.compare(workload, args.models[0])
             memory.growth(workload)
+        if "device" in args.parts:
+            device_memory.measure()
         if "folder" in args.parts:
             folder.measure(workload, args.models[0])
 

@@ -9,7 +9,7 @@ from captum.attr import Saliency
 from torch import Tensor
 
 from onmt_gradlog.analysis.adapter_protocol import Adapter, Batch, Example
-from onmt_gradlog.analysis.examples import Corpus, Text, Tokenizer, windows
+from onmt_gradlog.analysis.examples import OF_COMMANDS, Corpus, Text, Tokenizer, windows
 from onmt_gradlog.analysis.score_job import stream
 from onmt_gradlog.analysis.scoring import Wanted
 from onmt_gradlog.api import load, prepare_scoring
@@ -31,7 +31,7 @@ def measure(workload: Workload, model: str) -> None:
 
     def scored(*explained: Corpus) -> None:
         wanted = Wanted(explained=explained)
-        scorer, tokenizers = prepare_scoring(loaded, [corpus], wanted, False, "")
+        scorer, tokenizers = prepare_scoring(loaded, [corpus], wanted, False, OF_COMMANDS)
         list(stream(scorer, tokenizers, Ranks(), show_progress=False))
 
     plain = partial(_plain_passes, loaded.adapter, examples)

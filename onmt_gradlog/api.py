@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 
 from .analysis.adapter_protocol import Loaded
-from .analysis.examples import Corpus, Text, Tokenizer
+from .analysis.examples import OF_PYTHON, Corpus, Flags, Text, Tokenizer
 from .analysis.score_job import stream
 from .analysis.scoring import Score, Scorer, Wanted
 from .errors import UsageError
@@ -31,6 +31,7 @@ def trace(
     attribute: str | None = None,
     heads: bool = False,
     tokenized: bool = False,
+    corpus: str = "",
 ) -> Trace:
     """Run a checkpoint on some lines in eval mode, and return one sentence for each.
 
@@ -45,6 +46,8 @@ def trace(
         attribute: "saliency" or "integrated", for the state `attribution`.
         heads: Add every head of a Transformer's attention.
         tokenized: The lines are already in pieces, so no transform runs.
+        corpus: The training corpus whose prefix, suffix and normalisation the lines get. It is
+            needed only if the corpora differ in those.
 
     Returns:
         An object with `sentences`, `gradients`, `flow` and `encoder_flow`.
@@ -53,8 +56,9 @@ def trace(
         >>> traced = onmt_gradlog.trace("m.pt", ["May 3 2021"], decode=True, attribute="saliency")
         >>> traced.sentences[0].states["attribution"]
     """
-    corpus = _corpus("src_lines", src_lines, "tgt_lines", tgt_lines)
-    request = Request(corpus, states, flow, decode, attribute, heads, tokenized)
+    request = Request(
+        _lines(src_lines, tgt_lines, corpus), states, flow, decode, attribute, heads, tokenized
+    )
     return trace_in_memory(load(checkpoint, device), request)
 
 
@@ -68,6 +72,7 @@ def score(
     *,
     tokenized: bool = False,
     source_gain: bool = False,
+    corpus: str = "",
 ) -> pd.DataFrame:
     """Score each sentence pair under a checkpoint, in eval mode.
 
@@ -80,6 +85,8 @@ def score(
             gives the right answers, which makes it much sharper.
         device: Where the model runs.
         tokenized: The lines are already in pieces, so no transform runs.
+        corpus: The training corpus whose prefix, suffix and normalisation the lines get. It is
+            needed only if the corpora differ in those.
         source_gain: Add how much higher each line's loss is with the source of another line.
             It is near 0 for a misaligned pair.
 
@@ -89,7 +96,7 @@ def score(
     Example:
         >>> onmt_gradlog.score("m.pt", sources, targets).nlargest(10, "loss")
     """
-    corpus = _corpus("src_lines", src_lines, "tgt_lines", tgt_lines)._replace(name="src_lines")
+    lines = _lines(src_lines, tgt_lines, corpus)
     explained = []
     if explain is not None:
         if not isinstance(explain, list | tuple) or len(explain) not in (2, 3):
@@ -97,17 +104,17 @@ def score(
                 "explain must be (src_lines, tgt_lines) or (src_lines, tgt_lines, ref_lines)"
             )
         source, *targets = (
-            Text.of_argument(f"explain[{index}]", lines) for index, lines in enumerate(explain)
+            Text.of_argument(f"explain[{index}]", text) for index, text in enumerate(explain)
         )
-        explained = [Corpus(source, target) for target in targets]
+        explained = [Corpus(source, target, like=corpus) for target in targets]
     wanted = Wanted(grad_norm, source_gain, explained)
     scorer, tokenizers = prepare_scoring(
-        load(checkpoint, device), [corpus], wanted, tokenized, "tokenized=True"
+        load(checkpoint, device), [lines], wanted, tokenized, OF_PYTHON
     )
     rows = [astuple(row) for row, _ in stream(scorer, tokenizers, Ranks(), show_progress=False)]
     frame = pd.DataFrame(rows, columns=[field.name for field in fields(Score)])[scorer.columns]
     if scorer.noise:
-        frame.attrs.update(scorer.noise.results(Ranks(), [corpus.name])._asdict())
+        frame.attrs.update(scorer.noise.results(Ranks(), [lines.name])._asdict())
     return frame
 
 
@@ -116,9 +123,8 @@ def prepare_scoring(
     corpora: Sequence[Corpus],
     wanted: Wanted,
     tokenized: bool,
-    flag: str,
+    flags: Flags,
 ) -> tuple[Scorer, list[Tokenizer]]:
-    """`flag` is how the user says `tokenized`, for messages."""
     adapter, explained = loaded.adapter, wanted.explained
     if wanted.source_gain and adapter.is_language_model:
         raise UsageError("a language model has no source, and so no source gain")
@@ -126,9 +132,9 @@ def prepare_scoring(
         if corpus.tgt is None and not adapter.is_language_model:
             raise UsageError(f"{corpus.src.name} needs its translations, to have a loss")
     if not adapter.reads_targets:  # Its outputs are the whole lines.
-        explained = [Corpus(corpus.tgt or corpus.src, None) for corpus in explained]
-    outputs = [Tokenizer(adapter, corpus, tokenized, flag) for corpus in explained]
-    inputs = [Tokenizer(adapter, corpus, tokenized, flag) for corpus in corpora]
+        explained = [one._replace(src=one.tgt or one.src, tgt=None) for one in explained]
+    outputs = [Tokenizer(adapter, corpus, tokenized, flags) for corpus in explained]
+    inputs = [Tokenizer(adapter, corpus, tokenized, flags) for corpus in corpora]
     return Scorer(adapter, wanted, outputs), inputs
 
 
@@ -150,6 +156,6 @@ def load(checkpoint: str | os.PathLike[str], device: str | torch.device) -> Load
     return load_model(path, usable)
 
 
-def _corpus(src_name: str, src: Lines, tgt_name: str, tgt: Lines | None) -> Corpus:
-    target = None if tgt is None else Text.of_argument(tgt_name, tgt)
-    return Corpus(Text.of_argument(src_name, src), target)
+def _lines(src: Lines, tgt: Lines | None, like: str) -> Corpus:
+    target = None if tgt is None else Text.of_argument("tgt_lines", tgt)
+    return Corpus(Text.of_argument("src_lines", src), target, "src_lines", like=like)

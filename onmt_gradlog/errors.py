@@ -38,6 +38,14 @@ class EditError(GradlogError):
     """A gradient edit raised during training."""
 
 
+class CannotRun(Exception):
+    """A check or an experiment cannot be made. Its message is a clause that says why."""
+
+
+class DoesNotApply(CannotRun):
+    """A check has nothing to say about this kind of model."""
+
+
 class NonFiniteGradient(GradlogError, FloatingPointError):
     """Training stopped before a NaN or infinite gradient could reach the weights."""
 

@@ -99,6 +99,21 @@ def _policy(value: object) -> str:
     return str(value)
 
 
+def _replay(value: object) -> str:
+    if str(value).strip().lower() == "auto":
+        return "auto"
+    try:
+        return "true" if boolean(value) else "false"
+    except ValueError:
+        raise ValueError("must be auto, true or false") from None
+
+
+def _name(value: object) -> str:
+    if not isinstance(value, str | int) or isinstance(value, bool):
+        raise ValueError("must be one name")
+    return str(value).strip()
+
+
 def _edit_list(value: object) -> tuple[object, ...]:
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         value = parse_yaml(value, "the list")
@@ -198,6 +213,12 @@ class Options:
         "none",
         "Their translations. This adds the decoder, the probes' loss and gradient flow",
     )
+    gradlog_probe_corpus: str = _option(
+        "",
+        _name,
+        "none",
+        "The corpus whose `prefix`, `suffix` and `normalize` the probes get, if those differ",
+    )
     gradlog_cosines: bool = _option(
         False,
         boolean,
@@ -218,6 +239,12 @@ class Options:
         whole(1),
         "50",
         "Stop after this many skipped steps in a row. Those that a loss scaler skips count too",
+    )
+    gradlog_replay: str = _option(
+        "auto",
+        _replay,
+        "`auto`",
+        "Whether a batch may run again on a copy of the model: `auto`, `true` or `false`",
     )
     gradlog_max_gb: float = _option(
         10.0,
@@ -306,7 +333,7 @@ def add_flags(parser: ArgumentParser) -> None:
         # Naming the default ourselves stops argparse from adding "(default: None)".
         text = f"{about['meaning']} (default: {about['shown']})%(default).0s".replace("`", "")
         add = partial(group.add_argument, f"--{key}", f"-{key}", metavar="VALUE", help=text)
-        if about["convert"] is boolean:
+        if about["convert"] in (boolean, _replay):
             add(nargs="?", const="true")
         elif about["convert"] is globs:
             add(nargs="+")

@@ -14,6 +14,7 @@ from ..capture.parameters import Prefixes
 from ..datatypes.states import Sentence
 from ..datatypes.trainers import TrainerInfo
 from ..util.shadow import shadow
+from ..util.twin import Twin
 
 GROUPS: Prefixes = {
     name: (f"{name}.",)
@@ -151,11 +152,18 @@ class Adapter(Protocol):
     copies_words: bool  # It can copy a source word that its vocabulary lacks.
     reads_targets: bool  # A language model may have no use for them.
 
+    @property
+    def corpora(self) -> Mapping[str, Mapping[str, object]]:
+        """The entries of those that the model was trained on. There is at least one."""
+
+    def on(self, twin: Twin) -> "Adapter":
+        """The same adapter for a twin of its model."""
+
     def plain_kernels(self) -> AbstractContextManager[None]:
         """Inside, the model uses no compiled kernel that autograd cannot see through."""
 
-    def splitter(self, corpus: Mapping[str, object] | None) -> Splitter:
-        """For a corpus's entry in a config. None tokenises like the first training corpus."""
+    def splitter(self, corpus: Mapping[str, object]) -> Splitter:
+        """For a corpus's entry in a config."""
 
     def batch(self, examples: Sequence[Example]) -> Batch:
         """The longest source comes first."""

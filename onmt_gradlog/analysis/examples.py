@@ -1,24 +1,23 @@
 """From lines of text to tokenised examples, as the model's training data was tokenised."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 from ..errors import UsageError
-from ..util.messages import logger, nearest
+from ..util.messages import nearest
 from ..util.text import MAX_LINE, read_lines
 from .adapter_protocol import Adapter, Example
+from .corpus_tags import PER_CORPUS, CorpusChoice, Settings, without_tags
 
 MAX_TOKENS = 1024
 MAX_TOKEN_LENGTH = 1000
 
 # Of the transforms that can split words, the marks that each leaves on the pieces.
 PIECE_MARKERS = {"sentencepiece": ("▁",), "bpe": ("@@",), "onmt_tokenize": ("￭", "▁")}
-# These change the text too, but differently for each corpus, so they need a corpus's settings.
-_PER_CORPUS = ("prefix", "suffix", "normalize")
 
 T = TypeVar("T")
 
@@ -29,6 +28,17 @@ class TooLong(UsageError):
 
 class InPieces(UsageError):
     """A line would be split a second time."""
+
+
+class Flags(NamedTuple):
+    """How the user says that a text is already in pieces, and which corpus it is like."""
+
+    tokenized: str
+    corpus: str
+
+
+OF_COMMANDS = Flags("-tokenized", "-corpus")
+OF_PYTHON = Flags("tokenized=True", "corpus")
 
 
 class Pair(NamedTuple):
@@ -76,8 +86,9 @@ class Corpus(NamedTuple):
     tgt: Text | None
     name: str = ""
     # Its entry under `data` in a config, with `transforms` filled in. Without one, the text is
-    # tokenised like the checkpoint's first corpus.
-    settings: Mapping[str, object] | None = None
+    # treated like the model's own corpora, or like the one of them that `like` names.
+    settings: Settings | None = None
+    like: str = ""
 
     @property
     def files(self) -> str:
@@ -107,15 +118,26 @@ class Tokenizer:
     """Checks the lines of one corpus, and splits them into the model's tokens."""
 
     def __init__(
-        self, adapter: Adapter, corpus: Corpus, tokenized: bool = False, flag: str = ""
+        self, adapter: Adapter, corpus: Corpus, tokenized: bool = False, flags: Flags = OF_COMMANDS
     ) -> None:
-        """`flag` is how the user says `tokenized`, if they can."""
         self.corpus = corpus if adapter.reads_targets else corpus._replace(tgt=None)
         # Batches need a target, so a line without one borrows a word that is never decoded.
         self._no_target = None if adapter.is_language_model else "."
-        self._flag = flag
+        self._flag = flag = flags.tokenized
+        given = {"transforms": []} if tokenized else corpus.settings
+        self._may_be_tagged = given is None
+        if given is None:
+            self._choice = CorpusChoice(adapter.corpora, corpus.like, flags.corpus)
+        else:
+            self._choice = CorpusChoice({"given": given}, "", flags.corpus)
+        candidates = self._choice.candidates
+        first = cast(list[str], next(iter(candidates.values()))["transforms"])
         try:
-            self._splitter = adapter.splitter({"transforms": []} if tokenized else corpus.settings)
+            self._splitters = {name: adapter.splitter(one) for name, one in candidates.items()}
+            self._splitter = next(iter(self._splitters.values()))
+            if not PER_CORPUS.keys().isdisjoint(first):  # Pieces are joined without these.
+                others = [name for name in first if name not in PER_CORPUS]
+                self._splitter = adapter.splitter({"transforms": others})
         except UsageError:
             raise
         except Exception as error:  # Each transform has a library, and errors, of its own.
@@ -144,8 +166,12 @@ class Tokenizer:
         )
         if not source or target == "":
             return Example(pair.line, [], [])
+        name = self._choice.of_line(source, f"{src.name}, line {pair.line}")
+        if self._may_be_tagged:
+            source = without_tags(source, "src", self._choice.candidates[name])
+            target = target and without_tags(target, "tgt", self._choice.candidates[name])
         try:
-            example = self._splitter.split(pair.line, source, target)
+            example = self._splitters[name].split(pair.line, source, target)
         except ValueError as error:
             raise UsageError(f"{src.name}, line {pair.line}: {error}") from error
         for text, tokens in ((src, example.src), (tgt, example.tgt)):
@@ -182,20 +208,13 @@ class Tokenizer:
 
 
 def steady_transforms(
-    used: Sequence[str], available: Collection[str], also: Sequence[str], knows_corpus: bool
+    used: Sequence[str], available: Collection[str], also: Sequence[str]
 ) -> list[str]:
     """Those transforms that give the same result every time. The rest filter or add noise."""
     for name in used:
         if name not in available:
             raise UsageError(unknown_transform(name, available))
-    if knows_corpus:
-        also = [*also, *_PER_CORPUS]
-    elif skipped := [name for name in used if name in _PER_CORPUS]:
-        logger.warning(
-            "gradlog applies %s only with score -config; do that to the text beforehand",
-            " and ".join(skipped),
-        )
-    return [name for name in used if name in PIECE_MARKERS or name in also]
+    return [name for name in used if name in (*PIECE_MARKERS, *PER_CORPUS, *also)]
 
 
 def unknown_transform(name: str, available: Collection[str]) -> str:

@@ -1,4 +1,4 @@
-"""Extra passes through a model that leave its training exactly as it was."""
+"""Passes through a twin or a loaded checkpoint, each of which starts from the same state."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from ..measure.values import device_of
 from ..util.autocast import without_autocast_cache
-from ..util.random_state import every_random_state
+from ..util.random_state import random_state
 from ..util.shadow import shadow
 
 
 @contextmanager
 def undisturbed(model: nn.Module) -> Iterator[None]:
     """Afterwards the random generators and each module's buffers and attributes are as before."""
-    rewind = every_random_state(device_of(model))
+    rewind = random_state(device_of(model))
     before = {module: dict(vars(module)) for module in model.modules()}
     try:
         for module, attributes in before.items():

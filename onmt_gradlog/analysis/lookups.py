@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from .micro_batch import NO_TOKEN, Rerun, RowInput
+from .micro_batch import NO_TOKEN, Predictions, RowInput
 
 
 class Lookup(NamedTuple):
@@ -53,30 +53,33 @@ def tables_of(model: nn.Module) -> list[nn.Embedding]:
     return [module for module in model.modules() if isinstance(module, nn.Embedding)]
 
 
-def token_vectors(lookups: list[Lookup], rerun: Rerun) -> list[TokenVectors]:
+def token_vectors(lookups: list[Lookup], predictions: Predictions) -> list[TokenVectors]:
     """Those of the lookups that read an input of the batch, or its target."""
-    found = []
+    found, gold = [], predictions.gold
     for lookup in lookups:
         if lookup.ids.dim() != 2:
             continue
         for axis in (0, 1):
             ids = lookup.ids.movedim(axis, 0)
-            is_target = rerun.gold is not None and _is_shifted_gold(ids, rerun.gold)
-            if is_target or any(_is_same(ids, given) for given in rerun.inputs):
+            is_target = gold is not None and _is_shifted_gold(ids, gold)
+            if is_target or any(_is_same(ids, given) for given in predictions.inputs):
                 found.append(TokenVectors(lookup, axis, is_target))
                 break
     return found
 
 
-def row_inputs(lookups: list[Lookup], rerun: Rerun) -> list[RowInput]:
+def row_inputs(lookups: list[Lookup], predictions: Predictions) -> list[RowInput]:
     """Every differentiable input that belongs to single rows: word vectors and features."""
-    vectors = [RowInput(one.lookup.vectors, one.axis) for one in token_vectors(lookups, rerun)]
-    return [given for given in (*vectors, *rerun.inputs) if given.tensor.requires_grad]
+    tokens = token_vectors(lookups, predictions)
+    vectors = [RowInput(one.lookup.vectors, one.axis) for one in tokens]
+    return [given for given in (*vectors, *predictions.inputs) if given.tensor.requires_grad]
 
 
 def _is_same(ids: Tensor, given: RowInput) -> bool:
     other = given.tensor.movedim(given.axis, 0)
-    return not other.is_floating_point() and other.shape == ids.shape and bool((other == ids).all())
+    if other.is_floating_point() or other.shape != ids.shape:
+        return False
+    return bool((other.to(ids.device) == ids).all())
 
 
 def _is_shifted_gold(ids: Tensor, gold: Tensor) -> bool:

@@ -1,18 +1,20 @@
-"""All that our own passes over a training step need from a trainer.
+"""All that our checks and experiments need to know of a training step's batches.
 
 A micro-batch is what one forward and backward pass saw. It can do two things: name its rows, and
-run again with its own dropout. Shares, blame and the checks of a model are written once, on that.
+run again on a twin, with its own dropout. Shares, blame and the checks of a model are written
+once, on that.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..datatypes.lines import Lines
+from ..util.twin import Twin
 
 ALL_ROWS = slice(None)
-NO_TOKEN = -1  # In `Rerun.gold`, where a position has nothing to predict.
+NO_TOKEN = -1  # In `Predictions.gold`, where a position has nothing to predict.
 
 
 class RowInput(NamedTuple):
@@ -22,42 +24,44 @@ class RowInput(NamedTuple):
     axis: int
 
 
+class Predictions(NamedTuple):
+    """What went into one pass of the model, and what came out."""
+
+    inputs: Sequence[RowInput]  # Token ids, and real-valued features.
+    output: Tensor  # Its first axis runs over the rows. If there is `gold`, its second is time.
+    gold: Tensor | None  # (rows, time): the token that each position predicts.
+
+
 class Rerun(Protocol):
-    """The result of running a micro-batch again."""
+    """The result of running a micro-batch again. Its real-valued inputs require a gradient."""
+
+    @property
+    def predictions(self) -> Predictions: ...
 
     @property
     def losses(self) -> Tensor:
         """(rows,). The gradient of each is that row's part of the step's `grad`."""
 
     @property
-    def gold(self) -> Tensor | None:
-        """(rows, time): the token that each position predicts. None if that is unknown."""
-
-    @property
     def token_losses(self) -> Tensor | None:
         """(rows, time): minus the log-probability of `gold`, and 0 at `NO_TOKEN`."""
-
-    @property
-    def inputs(self) -> Sequence[RowInput]:
-        """Token ids, and real-valued features. The features require a gradient."""
 
 
 class MicroBatch(Protocol):
     """One forward and backward pass of the step that is being made."""
 
+    @property
+    def model(self) -> nn.Module:
+        """The one to make a twin of. It has no wrapper for several ranks or for the compiler."""
+
     def lines(self) -> Lines:
         """Names the rows, and gives their losses in the real pass where those are known."""
 
-    @property
-    def can_run_again(self) -> bool:
-        """If not, `run_again` says why."""
+    def obstacle(self) -> str:
+        """A clause that says why it cannot run again, or nothing."""
 
-    def run_again(self, rows: slice = ALL_ROWS, autocast: bool = True) -> Rerun:
-        """Call inside `undisturbed(model)`. Only a run of all the rows has the same dropout.
+    def run_again(self, twin: Twin, rows: slice = ALL_ROWS, autocast: bool = True) -> Rerun:
+        """Call inside `undisturbed(twin.model)`. Only all the rows together get the same dropout.
 
-        Raises `CannotRunAgain` where there is a plain reason why it cannot.
+        Raises `CannotRun` where there is a plain reason why it cannot.
         """
-
-
-class CannotRunAgain(Exception):
-    """Its message is a clause that says why, for the user."""

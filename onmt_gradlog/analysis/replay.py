@@ -1,4 +1,4 @@
-"""Runs a training step's passes again, with their dropout, to find the rows that did it."""
+"""Runs a training step's passes again on a twin, to find the rows that did it."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -9,22 +9,23 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..diagnose.evidence import Evidence, Suspect, suspects_of
+from ..diagnose.evidence import Evidence, suspects_of
+from ..errors import CannotRun
 from ..measure.values import device_of
-from ..util.messages import describe_error
+from ..util.memory import is_lack_of_memory
+from ..util.twin import Twin
 from .blame import Blame
+from .experiments import Experiments
 from .inner_products import inner_products, twice_differentiable
 from .isolation import states_only, undisturbed
 from .lookups import noting_lookups, row_inputs
-from .micro_batch import ALL_ROWS, CannotRunAgain, MicroBatch, RowInput
+from .micro_batch import ALL_ROWS, MicroBatch, RowInput
 
 T = TypeVar("T")
 _SLICED = (
     "Memory was short, so the replay took a few rows at a time. Its result is approximate if the "
     "model has dropout, or if its rows depend on each other."
 )
-
-_SUM_TOLERANCE = 0.02
 
 
 class _RowHealth(NamedTuple):
@@ -40,65 +41,71 @@ class _RowHealth(NamedTuple):
 
 
 class Replay:
-    """Of this rank's micro-batches. It changes nothing, and a failure is only a caveat."""
+    """Of this rank's micro-batches. If it cannot run, its evidence still has the real pass's."""
 
-    def __init__(self, model: nn.Module, micro_batches: Sequence[MicroBatch]) -> None:
-        self._model = model
-        self._micro_batches = micro_batches
-        self._evidence = Evidence(caveats=list(_known_caveats(model)))
+    def __init__(self, experiments: Experiments, micro_batches: Sequence[MicroBatch]) -> None:
+        self._experiments = experiments
+        self._with_rows = [
+            (micro_batch, suspects_of(micro_batch.lines(), number))
+            for number, micro_batch in enumerate(micro_batches, 1)
+        ]
+        self._evidence = Evidence(batch=[row for _, rows in self._with_rows for row in rows])
 
     def shares(
-        self, parameters: Sequence[Tensor], gradients: Sequence[Tensor], norm: float
+        self, parameters: Sequence[Tensor], gradients: Sequence[Tensor], norm: float, factor: float
     ) -> Evidence:
-        """Each row's ⟨gᵢ, G⟩ / ‖G‖², where G is `gradients` and gᵢ is the row's part of it."""
+        """Each row's ⟨gᵢ, G⟩ / ‖G‖², where gᵢ is the row's part of G, and `norm` is ‖G‖.
 
-        def shares_of(micro_batch: MicroBatch, rows: slice) -> list[float]:
-            with undisturbed(self._model), twice_differentiable(self._model):
-                losses = micro_batch.run_again(rows).losses
-                return (inner_products(losses, parameters, gradients, norm) / norm).tolist()
+        `gradients` are G times `factor`, which is under 1 if the loop has clipped them already.
+        """
 
-        with self._failure_as_caveat():
-            suspects = []
-            for micro_batch, rows in self._with_rows():
-                shares = self._in_slices(partial(shares_of, micro_batch), len(rows))
-                suspects += [row._replace(share=s) for row, s in zip(rows, shares, strict=True)]
-            self._evidence.suspects = suspects
+        def shares_of(twin: Twin, micro_batch: MicroBatch, rows: slice) -> list[float]:
+            with undisturbed(twin.model), twice_differentiable(twin.model):
+                losses = micro_batch.run_again(twin, rows).losses
+                of_twin = list(map(twin.of, parameters))
+                return (inner_products(losses, of_twin, gradients, norm * factor) / norm).tolist()
+
+        for micro_batch, rows in self._with_rows:
+            with self._noting_failure(), self._experiments.twin(micro_batch) as twin:
+                shares = self._in_slices(partial(shares_of, twin, micro_batch), len(rows))
+                pairs = zip(rows, shares, strict=True)
+                self._evidence.suspects += [row._replace(share=share) for row, share in pairs]
+            if self._evidence.why_not_replayed:
+                break
         return self._evidence
 
-    def fault(self, loss_scale: float) -> Evidence:
+    def fault(self, loss_scale: float, run_is_over: bool) -> Evidence:
         """The first module to go bad, and the rows whose own loss or gradient does."""
-        with self._failure_as_caveat():
-            for micro_batch, rows in self._with_rows():
-                found = self._in_slices(partial(self._blame, micro_batch, loss_scale), len(rows))
-                for row, health in zip(rows, found, strict=True):
+        for micro_batch, rows in self._with_rows:
+            with self._noting_failure(), self._experiments.twin(micro_batch, run_is_over) as twin:
+                blame = partial(self._blame, twin, micro_batch, loss_scale)
+                for row, health in zip(rows, self._in_slices(blame, len(rows)), strict=True):
                     if not health.is_finite:
                         suspect = row._replace(has_bad_input=not health.has_finite_input)
                         if not health.has_finite_loss:
                             suspect = suspect._replace(summed_loss=math.inf)
                         self._evidence.suspects.append(suspect)
+            if self._evidence.why_not_replayed:
+                break
         return self._evidence
 
-    def _with_rows(self) -> list[tuple[MicroBatch, list[Suspect]]]:
-        named = [
-            (micro_batch, suspects_of(micro_batch.lines(), number))
-            for number, micro_batch in enumerate(self._micro_batches, 1)
-        ]
-        self._evidence.batch = [row for _, rows in named for row in rows]
-        return named
-
-    def _blame(self, micro_batch: MicroBatch, loss_scale: float, rows: slice) -> list["_RowHealth"]:
+    def _blame(
+        self, twin: Twin, micro_batch: MicroBatch, loss_scale: float, rows: slice
+    ) -> list["_RowHealth"]:
         """Notes the first module to go bad, and returns what is finite in each row."""
-        model, blame = self._model, Blame(self._model)
+        model, blame = twin.model, Blame(twin.model)
         with undisturbed(model), states_only(model):
             with noting_lookups(model) as lookups, blame.attached():
-                rerun = micro_batch.run_again(rows)
+                rerun = micro_batch.run_again(twin, rows)
                 losses = rerun.losses
             blame.check("loss", "the loss", losses)
-            inputs = row_inputs(lookups, rerun)
+            inputs = row_inputs(lookups, rerun.predictions)
             for given in inputs:
                 given.tensor.retain_grad()
-            if losses.requires_grad:
-                (losses.sum() * loss_scale).backward()
+            if losses.requires_grad and inputs:
+                # Only to the inputs, since the loss may reach tensors outside the twin.
+                leaves = [given.tensor for given in inputs]
+                (losses.sum() * loss_scale).backward(inputs=leaves)
         if blame.place and not self._evidence.place:
             self._evidence.place, self._evidence.culprit = blame.place, blame.culprit
 
@@ -120,33 +127,19 @@ class Replay:
                     self._evidence.caveats.append(_SLICED)
                 return found
             except (RuntimeError, MemoryError) as error:
-                if size == 1 or not _is_lack_of_memory(error):
+                if size == 1 or not is_lack_of_memory(error):
                     raise
             size = (size + 1) // 2
 
     @contextmanager
-    def _failure_as_caveat(self) -> Iterator[None]:
+    def _noting_failure(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:
-            reason = str(error) if isinstance(error, CannotRunAgain) else describe_error(error)
-            self._evidence.caveats.append(f"The step could not be replayed ({reason}).")
-            self._evidence.failed = True
-
-
-def check_shares(evidence: Evidence, must_add_up: bool) -> None:
-    """The shares of all the ranks add up to 1 if the replay was exact. If not, this says so."""
-    total = sum(suspect.share for suspect in evidence.suspects)
-    if evidence.failed:
-        evidence.suspects = []
-    elif evidence.suspects and not abs(total - 1) < _SUM_TOLERANCE:
-        result = "they name no sample" if must_add_up else "they are approximate"
-        evidence.caveats.append(
-            f"The shares add up to {total:.0%} and not to 100%, so {result}: the dropout could "
-            "not be replayed, or the loss has terms that belong to no single row."
-        )
-        if must_add_up:
-            evidence.suspects = []
+        except CannotRun as error:
+            self._evidence.why_not_replayed = str(error)
+        else:
+            caveats = self._evidence.caveats
+            caveats += [c for c in _known_caveats(self._with_rows[0][0].model) if c not in caveats]
 
 
 def _finite_rows(tensors: Sequence[RowInput], losses: Tensor) -> Tensor:
@@ -154,12 +147,6 @@ def _finite_rows(tensors: Sequence[RowInput], losses: Tensor) -> Tensor:
     for tensor, axis in tensors:
         is_finite &= tensor.movedim(axis, 0).reshape(len(losses), -1).isfinite().all(dim=1)
     return is_finite
-
-
-def _is_lack_of_memory(error: Exception) -> bool:
-    if isinstance(error, MemoryError | torch.cuda.OutOfMemoryError):
-        return True
-    return any(words in str(error) for words in ("out of memory", "allocate memory", "bad_alloc"))
 
 
 def _known_caveats(model: nn.Module) -> Iterator[str]:

@@ -14,6 +14,7 @@ from numpy import ndarray
 from torch import Tensor, nn
 
 from ..datatypes.lines import Lines
+from ..util.twin import Twin
 from .isolation import undisturbed
 from .lookups import tables_of
 from .micro_batch import MicroBatch
@@ -32,19 +33,18 @@ def donors_of(lines: Lines) -> ndarray:
 
 
 @torch.no_grad()
-def summed_losses(model: nn.Module, micro_batch: MicroBatch) -> ndarray:
-    """Each row's loss under the weights as they are now."""
-    with undisturbed(model):
-        losses = micro_batch.run_again().token_losses
+def summed_losses(twin: Twin, micro_batch: MicroBatch) -> ndarray:
+    """Each row's loss under the twin's weights."""
+    with undisturbed(twin.model):
+        losses = micro_batch.run_again(twin).token_losses
     assert losses is not None
     return losses.sum(dim=1).cpu().numpy()
 
 
-def with_wrong_sources(model: nn.Module, micro_batch: MicroBatch) -> ndarray:
+def with_wrong_sources(twin: Twin, micro_batch: MicroBatch) -> ndarray:
     """Each row's loss with its donor's source. NaN where that source is no different."""
-    lines = micro_batch.lines()
-    with _replacing_sources(model, lines) as changed:
-        losses = summed_losses(model, micro_batch)
+    with _replacing_sources(twin.model, micro_batch.lines()) as changed:
+        losses = summed_losses(twin, micro_batch)
     return np.where(changed[0].cpu().numpy(), losses, np.nan) if changed else losses * np.nan
 
 

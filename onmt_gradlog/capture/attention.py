@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..util.autocast import without_autocast_cache
-from ..util.shadow import shadow
+from ..util.twin import Twin
 from .layout import ModuleCall, second_output
 
 _MASKS = ("mask", "attn_mask")
@@ -19,7 +18,7 @@ _MASKS = ("mask", "attn_mask")
 def head_weights(call: ModuleCall) -> Tensor:
     """(batch, heads, queries, keys), before dropout.
 
-    Where the pass gave none, the module runs again for the wanted sentences alone: off the
+    Where the pass gave none, a twin of the module runs for the wanted sentences alone: off the
     graph, and without dropout, so that it draws no random number.
     """
     if isinstance(weights := second_output(call), Tensor):
@@ -47,12 +46,13 @@ def _run_again(call: ModuleCall, rows: slice) -> Tensor:
     kwargs = call.kwargs | masks
     if _takes_return_attn(call.module):
         kwargs["return_attn"] = True
-    with torch.no_grad(), without_autocast_cache(), ExitStack() as undo:
-        for part in call.module.modules():
-            undo.enter_context(shadow(part, training=False))
-            if hasattr(part, "maybe_ckpt"):  # Checkpointing warns in a pass without gradients.
-                undo.enter_context(shadow(part, maybe_ckpt=lambda layer, given: layer(given)))
-        return call.module.forward(*map(cut, call.args), **kwargs)[1]
+    twin = Twin(call.module)
+    for part in twin.model.modules():
+        part.training = False
+        if hasattr(part, "maybe_ckpt"):  # Checkpointing warns in a pass without gradients.
+            vars(part)["maybe_ckpt"] = lambda layer, given: layer(given)
+    with torch.no_grad(), twin.guarded():
+        return twin.model.forward(*map(cut, call.args), **kwargs)[1]
 
 
 class _SoftmaxInput(TorchFunctionMode):

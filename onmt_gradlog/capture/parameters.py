@@ -114,6 +114,10 @@ class Parameters:
         """Like `gradients`, these are this rank's blocks if the model is sharded."""
         return {name: local(tensor) for name, tensor in self.tensors.items()}
 
+    def movable(self) -> list[str]:
+        """Those that an optimizer could change. It passes over any that has no gradient."""
+        return [name for name, p in self.tensors.items() if p.requires_grad or p.grad is not None]
+
     def inventory(self) -> list[ParameterInfo]:
         return [
             ParameterInfo(

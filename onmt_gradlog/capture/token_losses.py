@@ -17,10 +17,13 @@ _DEPTH = 8
 class Operation(Protocol):
     """What a node of autograd's graph has saved for the backward pass. This depends on its name."""
 
-    _saved_result: Tensor  # LogSoftmax has this, and NllLoss has the others.
-    _saved_self: Tensor
+    _saved_result: Tensor  # LogSoftmax has these two.
+    _saved_dim: int
+    _saved_self: Tensor  # NllLoss has these three.
     _saved_target: Tensor
     _saved_ignore_index: int
+    _saved_index: Tensor  # Of Gather.
+    _saved_mask: Tensor  # Of MaskedFill.
 
 
 def nearby_operations(loss: Tensor, name: str, depth: int = _DEPTH) -> Iterator[Operation]:

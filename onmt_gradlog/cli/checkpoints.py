@@ -15,7 +15,7 @@ from pathlib import Path
 from torch import distributed
 
 from ..analysis.adapter_protocol import Loaded
-from ..analysis.examples import Corpus, Text
+from ..analysis.examples import OF_COMMANDS, Corpus, Text
 from ..analysis.score_job import stream
 from ..analysis.scoring import Score, Wanted
 from ..api import load, prepare_scoring
@@ -37,7 +37,7 @@ _SHOWN_TRANSLATIONS = 5
 
 def trace(args: Namespace) -> None:
     flags = args.states, args.flow, args.decode, args.attribute, args.heads, args.tokenized
-    request = Request(_files(args.src, args.tgt), *flags, from_command=True)
+    request = Request(_files(args.src, args.tgt, args.corpus), *flags, from_command=True)
     translations = Path(args.output) / TRANSLATIONS
     refuse_to_overwrite("-output", translations, filter(None, [args.src, args.tgt]))
     lines = trace_to_folder(args.model, partial(load, device=args.device), request, args.output)
@@ -54,7 +54,10 @@ def trace(args: Namespace) -> None:
 def score(args: Namespace) -> None:
     _check_score_flags(args)
     config = parse_yaml(read_config(args.config), args.config) if args.config else None
-    corpora = training_corpora(config, args.config) if args.config else [_files(args.src, args.tgt)]
+    if args.config:
+        corpora = training_corpora(config, args.config)
+    else:
+        corpora = [_files(args.src, args.tgt, args.corpus)]
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that half a file is removed.
 
     with _job() as ranks, ExitStack() as files:
@@ -63,7 +66,7 @@ def score(args: Namespace) -> None:
             loaded = load(args.model, _device_of_rank(args.device, ranks))
             inputs, wanted = _inputs(args, config, loaded), _wanted(args, loaded)
             scorer, tokenizers = prepare_scoring(
-                loaded, corpora, wanted, args.tokenized, "-tokenized"
+                loaded, corpora, wanted, args.tokenized, OF_COMMANDS
             )
             if is_writer and args.cleaned:
                 cleaning = Cleaning(args.cleaned, args.drop, corpora, inputs)
@@ -105,7 +108,7 @@ def _check_score_flags(args: Namespace) -> None:
 
 def _wanted(args: Namespace, loaded: Loaded) -> Wanted:
     outputs = filter(None, [args.explain_tgt, args.explain_ref])
-    explained = [_files(args.explain_src, path) for path in outputs]
+    explained = [_files(args.explain_src, path, args.corpus) for path in outputs]
     cleans_pairs = bool(args.cleaned) and not loaded.adapter.is_language_model
     return Wanted(args.grad_norm, args.source_gain or cleans_pairs, explained)
 
@@ -116,8 +119,8 @@ def _device_of_rank(device: str, ranks: Ranks) -> str:
     return device
 
 
-def _files(src: str, tgt: str | None) -> Corpus:
-    return Corpus(Text.of_file(src), Text.of_file(tgt) if tgt else None, name=src)
+def _files(src: str, tgt: str | None, like: str) -> Corpus:
+    return Corpus(Text.of_file(src), Text.of_file(tgt) if tgt else None, name=src, like=like)
 
 
 def _inputs(args: Namespace, config: object, loaded: Loaded) -> list[str]:

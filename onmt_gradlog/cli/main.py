@@ -19,6 +19,7 @@ from . import hide_opennmt_deprecations
 PROGRAM = "onmt-gradlog"
 _SENTENCES = "UTF-8 text, one sentence of at most 1,024 tokens per line"
 _TOKENIZED = "the text is already split into pieces, so apply no transform"
+_CORPUS = "the training corpus whose prefix, suffix and normalize apply, if the corpora differ"
 _DEVICE = "cpu (the default), cuda or cuda:N"
 
 
@@ -116,6 +117,7 @@ def _parser() -> argparse.ArgumentParser:
     flag("states", "patterns of the states to keep (default: all)", nargs="+", metavar="GLOB")
     flag("flow", "also measure how the gradient fades with distance", action="store_true")
     flag("tokenized", _TOKENIZED, action="store_true")
+    flag("corpus", _CORPUS, default="", metavar="NAME")
     flag("device", _DEVICE, default="cpu")
 
     flag = command("score", "checkpoints", "find the worst lines of a corpus, and remove them")
@@ -132,6 +134,7 @@ def _parser() -> argparse.ArgumentParser:
     flag("explain_tgt", "the wrong translations")
     flag("explain_ref", "the right translations, which make the result much clearer")
     flag("tokenized", _TOKENIZED, action="store_true")
+    flag("corpus", _CORPUS, default="", metavar="NAME")
     flag("device", _DEVICE, default="cpu")
 
     flag = command("export", "runs", "write a run's tables, or a step's states, for other tools", 1)

@@ -8,6 +8,8 @@ from typing import NamedTuple, TypeVar
 from ..datatypes.measurements import Kind, Measurement
 from ..datatypes.rows import StepRow
 from ..datatypes.states import Origin
+from ..errors import CannotRun, DoesNotApply
+from ..util.messages import describe_error
 from .evidence import Evidence
 
 T = TypeVar("T")
@@ -61,18 +63,36 @@ class DeadUnits(NamedTuple):
     layers: Mapping[str, tuple[float, int]]
 
 
-class Wiring(NamedTuple):
-    """What the model's predictions depend on. A field is None where it could not be tested.
+class Missing(NamedTuple):
+    """A fact that its source could not supply, with a clause that says why."""
 
-    Each is a ratio, and is 0 if there is no dependence at all.
-    """
+    fact: object
+    reason: str
+    applies: bool = True  # If not, this kind of run has no such fact, and lacks nothing.
 
-    # The gradient at target tokens after the predicted ones, over that at those before them.
-    on_later_targets: float | None = None
-    # The gradient of one row's loss at the other rows, over that at the row itself.
-    on_other_rows: float | None = None
-    # The change when two source tokens swap places, over that when one replaces the other.
-    on_source_order: float | None = None
+    @classmethod
+    def because(cls, fact: object, error: Exception) -> "Missing":
+        reason = str(error) if isinstance(error, CannotRun) else describe_error(error)
+        return cls(fact, reason, not isinstance(error, DoesNotApply))
+
+
+class OnLaterTargets(NamedTuple):
+    """The share of a prediction's gradient that reaches later target tokens. It should be 0."""
+
+    share: float
+
+
+class OnOtherRows(NamedTuple):
+    """The share of one row's gradient that reaches the other rows' inputs. It should be 0."""
+
+    share: float
+
+
+class OnSourceOrder(NamedTuple):
+    """The change when two source tokens swap places, over that when one replaces the other."""
+
+    ratio: float
+    has_positions: bool  # Some part of the model is named after them.
 
 
 class UpdateMargin(NamedTuple):

@@ -20,12 +20,14 @@ from torch.utils._pytree import tree_map_only
 from ..analysis.adapter_protocol import GROUPS, Batch, Example, SoftmaxPrediction, Vocabulary
 from ..analysis.examples import PIECE_MARKERS, steady_transforms
 from ..analysis.translation import in_default_batches
+from ..capture.layout import Layout
 from ..capture.parameters import Prefixes
 from ..datatypes.states import DECODER, ENCODER
 from ..datatypes.trainers import TrainerInfo
 from ..nmt.seq2seq import Conventions, describe
 from ..util.shadow import shadow
 from ..util.text import flattened
+from ..util.twin import Twin
 from . import RELEASE
 
 _EMBEDDINGS = {ENCODER: "src_emb", DECODER: "tgt_emb"}
@@ -58,6 +60,11 @@ def batch_from_call(model: Any, native: Any, args: tuple[Any, ...], kwargs: Any)
     return Batch(native, args, kwargs, src, lengths, tgt[:, model.tgt_shift :])
 
 
+def _layout_of(model: Any) -> Layout:
+    embeddings = {side: getattr(model, name, None) for side, name in _EMBEDDINGS.items()}
+    return describe(model, Conventions(embeddings))
+
+
 class EoleAdapter:
     """The `Adapter` for a model of Eole."""
 
@@ -67,16 +74,15 @@ class EoleAdapter:
     reads_targets = True  # A language model reads them after the source, as a prompt's answer.
 
     def __init__(
-        self, model: Any, criterion: Any, vocabs: Any, config: Any, transforms: Sequence[list[str]]
+        self, model: Any, criterion: Any, vocabs: Any, config: Any, corpora: Mapping[str, Any]
     ) -> None:
-        """`transforms` holds the names of each training corpus's transforms."""
         if not any(base.__name__ in _TEXT_MODELS for base in type(model).__mro__):
             raise TypeError(f"Eole's {type(model).__name__} is not a model of text alone")
         self.model = model
         self._criterion = criterion
         self._vocabs = vocabs
         self._config = config
-        self._transforms = transforms
+        self.corpora = corpora
         self.is_language_model = model.encoder is None
         # Its RNN and mean encoders read the padding.
         self.source_padding_matters = not (
@@ -90,10 +96,15 @@ class EoleAdapter:
             unknown=specials.get("unk_token", "<unk>"),
             end=specials.get("eos_token", "</s>"),
         )
-        embeddings = {side: getattr(model, name, None) for side, name in _EMBEDDINGS.items()}
-        self.layout = describe(model, Conventions(embeddings))
+        self.layout = _layout_of(model)
         kind = ModelType.DECODER if self.is_language_model else ModelType.ENCODER_DECODER
         self._numericalize = Numericalizer(vocabs, kind, CorpusTask.VALID)
+
+    def on(self, twin: Twin) -> "EoleAdapter":
+        adapter = copy.copy(self)
+        adapter.model, adapter._criterion = twin.model, twin.copy(self._criterion)
+        adapter.layout = _layout_of(twin.model)
+        return adapter
 
     @contextmanager
     def plain_kernels(self) -> Iterator[None]:
@@ -105,16 +116,16 @@ class EoleAdapter:
         ):
             yield
 
-    def splitter(self, corpus: Mapping[str, Any] | None) -> "_Splitter":
-        used = self._transforms[0] if corpus is None else corpus["transforms"]
-        names = steady_transforms(used, AVAILABLE_TRANSFORMS, [_BY_IDS], corpus is not None)
+    def splitter(self, corpus: Mapping[str, Any]) -> "_Splitter":
+        names = steady_transforms(corpus["transforms"], AVAILABLE_TRANSFORMS, [_BY_IDS])
+        trained_with = {name for one in self.corpora.values() for name in one["transforms"]}
         for name in names:  # Eole would run a tokeniser with its defaults, and give other pieces.
             is_tokeniser = name in PIECE_MARKERS or name == _BY_IDS
-            if is_tokeniser and not any(name in of_corpus for of_corpus in self._transforms):
+            if is_tokeniser and name not in trained_with:
                 raise ValueError(f"it has no settings for {name}")
         config = copy.copy(self._config)
         vars(config)["seed"] = -1  # A seed would reset the training's generators.
-        vars(config)["data"] = {_CORPUS: Dataset(**corpus or {"transforms": []})}
+        vars(config)["data"] = {_CORPUS: Dataset(**corpus)}
         return _Splitter(config, self._vocabs, names, self.is_language_model)
 
     def batch(self, examples: Sequence[Example]) -> Batch:

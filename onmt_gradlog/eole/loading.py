@@ -4,6 +4,7 @@ import json
 import re
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 import torch
 from eole.config.run import PredictConfig
@@ -13,6 +14,7 @@ from eole.utils.loss import LossCompute
 from safetensors import safe_open
 
 from ..analysis.adapter_protocol import Loaded
+from ..analysis.corpus_tags import PER_CORPUS
 from ..errors import UsageError
 from ..nmt.config_checks import transforms_of
 from ..util.messages import describe_error, listed
@@ -37,15 +39,7 @@ def load(path: str, device: torch.device) -> Loaded:
         known = source("trace", config)
         vars(config.training).update(model_path=path, gpu_ranks=[], lm_prior_model=None)
         criterion = LossCompute.from_config(config, model, vocabs).criterion
-        corpora = json.loads((Path(path) / "config.json").read_bytes()).get("data", {})
-        transforms = [
-            transforms_of(corpus, config.transforms)
-            for name, corpus in corpora.items()
-            if name != "valid"
-        ]
-        adapter = EoleAdapter(
-            model, criterion, vocabs, config, transforms or [config.transforms or []]
-        )
+        adapter = EoleAdapter(model, criterion, vocabs, config, _corpora(path, config))
     except Exception as error:  # Each of its files has a library, and errors, of its own.
         raise UsageError(
             f"Eole {RELEASE} cannot open {path}, which is damaged or is another release's model "
@@ -56,6 +50,20 @@ def load(path: str, device: torch.device) -> Loaded:
     in_name = re.fullmatch(r"step_(\d+)", step_folder(path).name)
     step = metadata["optim"]["training_step"] - 1 if "optim" in metadata else in_name and in_name[1]
     return Loaded(adapter, int(step or 0), known)
+
+
+def _corpora(path: str, config: Any) -> dict[str, dict[str, Any]]:
+    saved = json.loads((Path(path) / "config.json").read_bytes()).get("data", {})
+    if not saved.keys() - {"valid"}:  # A converted model keeps its tags with the transforms.
+        tags: dict[str, str] = {}
+        for end in ("prefix", "suffix"):
+            of_end = getattr(config.transforms_configs, end)
+            tags |= {key: getattr(of_end, key, None) or "" for key in PER_CORPUS[end]}
+        saved = {"corpus": tags}
+    return {
+        name: corpus | {"transforms": transforms_of(corpus, config.transforms)}
+        for name, corpus in saved.items()
+    }
 
 
 def _require_every_weight(model: torch.nn.Module, path: str) -> None:

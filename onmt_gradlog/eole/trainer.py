@@ -63,7 +63,10 @@ def _host(trainer: Any, config: Any, vocabs: Any) -> Host:
     corpora = {name: corpus for name, corpus in config.data.items() if name != "valid"}
     # A streamed corpus is dealt out by shards, and has no lines to point at.
     in_files = {name for name in corpora if not str(corpora[name].path_src).startswith("hf://")}
-    transforms = [corpus.transforms or [] for corpus in corpora.values()]
+    settings = {
+        name: corpus.model_dump(warnings=False) | {"transforms": corpus.transforms or []}
+        for name, corpus in config.data.items()
+    }
     gaps = {
         "torch_compile hides the states of training batches; probes still give theirs": is_compiled,
         "quantised weights are not recorded, only the floating-point ones": training.quant_layers,
@@ -76,9 +79,7 @@ def _host(trainer: Any, config: Any, vocabs: Any) -> Host:
         groups=groups("_orig_mod." if is_compiled else ""),
         optim=trainer.optim,
         ranks=ranks,
-        adapter=partial(
-            EoleAdapter, model, trainer.train_loss.criterion, vocabs, config, transforms
-        ),
+        adapter=partial(EoleAdapter, model, trainer.train_loss.criterion, vocabs, config, settings),
         batches=_Batches(model, in_files, workers),
         tokens=attrgetter("n_tokens"),
         default_folder=f"{training.model_path.rstrip('/')}_gradlog",

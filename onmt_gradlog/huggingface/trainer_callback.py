@@ -5,7 +5,10 @@ batch. So we also listen to the model's `forward`, and to two methods of the tra
 """
 
 import os
+import threading
+import weakref
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -16,8 +19,9 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from ..datatypes.trainers import Terms, TrainerInfo
-from ..errors import NonFiniteGradient, UsageError
+from ..errors import UsageError
 from ..options import NOTHING_ON
+from ..pytorch.batch_labels import BatchLabels
 from ..pytorch.loop_recorder import LoopRecorder, loop_options
 from ..pytorch.model import describe_loop, unwrapped
 from ..pytorch.sample_indices import SampleIndices
@@ -60,9 +64,15 @@ class GradlogCallback(transformers.TrainerCallback):
     def __init__(self, **options: object) -> None:
         self._options = loop_options(options, "GradlogCallback", default_interval=None)
         self._training: _Training | None = None
+        # No event tells a callback that training has ended in an error, so we stand around `train`.
+        around_train = ExitStack()
+        wrapper = partial(_closing_after, weakref.ref(self))
+        around_train.enter_context(intercept_class(transformers.Trainer, "train", wrapper))
+        weakref.finalize(self, around_train.close)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        self.on_train_end(args, state, control)  # An earlier `train()` may have been interrupted.
+        is_retry = self._training is not None  # As under `auto_find_batch_size`.
+        self._close()
         if not self._options.active:
             logger.warning(NOTHING_ON)
         elif missing := [name for cls, name in _NEEDED_HOOKS if name not in vars(cls)]:
@@ -75,9 +85,17 @@ class GradlogCallback(transformers.TrainerCallback):
             _refuse_unrecordable(args, model, prepared)
             optimizer = prepared.optimizer
             folder, first_step = os.path.join(args.output_dir, "gradlog"), state.global_step + 1
-            info = _trainer_info(args, model, optimizer)
+            info = _trainer_info(args, model, optimizer, is_resumed=first_step > 1)
             loop = LoopRecorder(
-                model, optimizer, info, self._options, folder, first_step, state.max_steps
+                model,
+                optimizer,
+                info,
+                self._options,
+                folder,
+                first_step,
+                state.max_steps,
+                _why_no_hooks(args),
+                is_retry,
             )
             self._training = _Training(loop, prepared, parts)
 
@@ -111,9 +129,28 @@ class GradlogCallback(transformers.TrainerCallback):
             self._training.loop.validated(scores)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._close()
+
+    def _close(self) -> None:
         training, self._training = self._training, None
         if training:
             training.loop.close()
+
+
+def _closing_after(
+    reference: "weakref.ref[GradlogCallback]",
+    plain: Callable[..., Any],
+    trainer: Any,
+    *args: object,
+    **kwargs: object,
+) -> Any:
+    """Lets go of the model and the folder, so that the user can try again."""
+    try:
+        return plain(trainer, *args, **kwargs)
+    finally:
+        callback = reference()
+        if callback is not None and callback in trainer.callback_handler.callbacks:
+            callback._close()
 
 
 class _Training:
@@ -131,7 +168,8 @@ class _Training:
         is_dispatched = isinstance(loader, accelerate.data_loader.DataLoaderDispatcher)
         self._dataset = None if is_dispatched else getattr(loader, "dataset", None)
         self._losses: list[Tensor] = []
-        model = unwrapped(loop.parameters.model)[1]
+        self._lock = threading.Lock()
+        self._model = model = unwrapped(loop.parameters.model)[1]
         on_forward = torch.compiler.disable(self._on_forward)
         for context in (
             self.indices.listening(),
@@ -145,13 +183,9 @@ class _Training:
         if self.step.has_begun:
             return
         parts, self._losses = self._losses, []
-        # The trainer has divided each loss already, and logs their sum, averaged over the ranks.
+        # Each loss has been divided already. The trainer logs their sum, averaged over the ranks.
         loss = self.loop.mean_over_ranks(sum(float(part) for part in parts))
-        try:
-            self.step.begin([loss for _ in parts])
-        except NonFiniteGradient:
-            self.loop.close()  # A callback is not told when training ends in an error.
-            raise
+        self.step.begin([loss for _ in parts])
 
     def _is_ours(self, accelerator: Any) -> bool:
         return any(optimizer is self._prepared for optimizer in accelerator._optimizers)
@@ -159,17 +193,24 @@ class _Training:
     def _on_forward(self, model: Any, args: Any, inputs: Mapping[str, Any]) -> None:
         def name_rows() -> None:
             ids = self.indices.take(self._dataset)
-            self.loop.begin_batch(labels_of(model, args, inputs, ids, self._tokenizer))
+            if model is self._model:
+                self.loop.begin_batch(labels_of(model, args, inputs, ids, self._tokenizer))
+            else:  # A replica under `DataParallel` sees only a part of the batch.
+                self.loop.begin_batch(BatchLabels(ids=ids))
 
-        if self.expects_batch and torch.is_grad_enabled():
-            self.expects_batch = False
+        with self._lock:  # Those replicas run in threads.
+            is_first_call = self.expects_batch and torch.is_grad_enabled()
+            if is_first_call:
+                self.expects_batch = False
+        if is_first_call:
             self.loop.attempt("the batches' samples", name_rows)
 
     def _backward(
         self, plain: Callable[..., Any], accelerator: Any, loss: Tensor, **kw: object
     ) -> Any:
         if self._is_ours(accelerator):
-            self._losses.append(loss.detach())
+            # Before transformers 4.47, it is the accelerator that divides by the accumulation.
+            self._losses.append(loss.detach() / accelerator.gradient_accumulation_steps)
             self.expects_batch = False
         return plain(accelerator, loss, **kw)
 
@@ -190,10 +231,32 @@ def _refuse_unrecordable(args: Any, model: Any, prepared: Any) -> None:
     refuse_wrappers(model, prepared)
 
 
-def _trainer_info(args: Any, model: Any, optimizer: Any) -> TrainerInfo:
+def _why_no_hooks(args: Any) -> str:
+    """The trainer gives a callback the bare model, whatever it wraps around that."""
+    if args.torch_compile:
+        return "the model is compiled"
+    return "DataParallel replicates the model" if args.n_gpu > 1 else ""
+
+
+def _trainer_info(args: Any, model: Any, optimizer: Any, is_resumed: bool) -> TrainerInfo:
     config = {"model": describe_loop(model, optimizer)["model"]}
     for key in _SETTINGS:
         value = getattr(args, key, None)
         config[key] = getattr(value, "value", value)  # Some are members of an enumeration.
+    if is_resumed:
+        config |= _restored_settings(optimizer)
     versions = {"transformers": transformers.__version__, "torch": str(torch.__version__)}
     return TrainerInfo("watch", FRAMEWORK, versions, config, TERMS)
+
+
+def _restored_settings(optimizer: Any) -> dict[str, object]:
+    """A resume loads these from its checkpoint, and ignores the arguments."""
+    group = optimizer.param_groups[0]
+    settings = {
+        "learning_rate": group.get("initial_lr", group.get("lr")),
+        "weight_decay": group.get("weight_decay"),
+    }
+    if "betas" in group:
+        settings |= {"adam_beta1": group["betas"][0], "adam_beta2": group["betas"][1]}
+        settings["adam_epsilon"] = group.get("eps")
+    return {key: value for key, value in settings.items() if isinstance(value, int | float)}

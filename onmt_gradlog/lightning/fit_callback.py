@@ -10,7 +10,6 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import lightning.pytorch as pl
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
@@ -20,7 +19,7 @@ from ..errors import UsageError
 from ..options import NOTHING_ON
 from ..pytorch.batch_labels import BatchLabels
 from ..pytorch.loop_recorder import LoopRecorder, loop_options
-from ..pytorch.mistakes import OwnClipping
+from ..pytorch.mistakes import HiddenClipping
 from ..pytorch.model import describe_loop
 from ..pytorch.sample_indices import SampleIndices
 from ..pytorch.trainer_step import TrainerStep
@@ -28,6 +27,7 @@ from ..pytorch.unsupported import DEEPSPEED, FSDP_1
 from ..util.intercept import intercept
 from ..util.messages import logger
 from ..util.shadow import shadow
+from .packages import VERSION, Callback
 
 FRAMEWORK = "Lightning"
 TERMS = Terms("sample", "lr", "gradient_clip_val", warm_up="", schedule=(), translates=False)
@@ -35,7 +35,7 @@ _SETTINGS = ("gradient_clip_val", "accumulate_grad_batches", "precision", "max_s
 _NEEDED_HOOKS = ("_after_closure", "optimizer_step")
 
 
-class GradlogCallback(pl.Callback):
+class GradlogCallback(Callback):
     """Record, guard and edit every step of a `Trainer`. Of several optimizers, it takes the first.
 
     Args:
@@ -49,63 +49,62 @@ class GradlogCallback(pl.Callback):
         self._options = loop_options(options, "GradlogCallback", default_interval=None)
         self._fit: _Fit | None = None
 
-    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage != "fit":
             return
         if not self._options.active:
             logger.warning(NOTHING_ON)
             return
-        if isinstance(trainer.strategy, pl.strategies.DeepSpeedStrategy):
+        strategies = {cls.__name__ for cls in type(trainer.strategy).__mro__}
+        if "DeepSpeedStrategy" in strategies:
             raise UsageError(DEEPSPEED)
-        if isinstance(trainer.strategy, pl.strategies.FSDPStrategy):
+        if "FSDPStrategy" in strategies:
             raise UsageError(FSDP_1)
         plugin = trainer.precision_plugin
         if missing := [name for name in _NEEDED_HOOKS if not hasattr(plugin, name)]:
             logger.warning(
                 "gradlog records nothing, since Lightning %s lacks %s",
-                *(pl.__version__, ", ".join(missing)),
+                *(VERSION, ", ".join(missing)),
             )
             return
         self._fit = _Fit(trainer)
 
-    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._fit is None:
             return
         optimizer = _only_optimizer(trainer)
         config = describe_loop(pl_module, optimizer)
         config |= {key: getattr(trainer, key) for key in _SETTINGS}
-        versions = {"lightning": pl.__version__, "torch": str(torch.__version__)}
+        versions = {"lightning": VERSION, "torch": str(torch.__version__)}
         info = TrainerInfo("watch", FRAMEWORK, versions, config, TERMS)
         folder = os.path.join(trainer.default_root_dir, "gradlog")
         steps = (trainer.global_step + 1, _last_step(trainer))
         self._fit.start(LoopRecorder(pl_module, optimizer, info, self._options, folder, *steps))
 
-    def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if self._fit:
             self._fit.indices.new_epoch()
 
     def on_train_batch_start(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: object, batch_idx: int
+        self, trainer: Any, pl_module: Any, batch: object, batch_idx: int
     ) -> None:
         if self._fit:
+            self._fit.has_loss = False
             self._fit.loop.attempt("the batches' samples", partial(self._fit.name_rows, batch))
 
-    def on_before_backward(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: Tensor
-    ) -> None:
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
         if self._fit:
             self._fit.losses.append(loss.detach())
+            self._fit.has_loss = True
 
-    def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self._fit and not trainer.sanity_checking:
             self._fit.validated()
 
-    def on_exception(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
-    ) -> None:
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "fit")
 
-    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         fit, self._fit = self._fit, None
         if fit:
             fit.undo.close()
@@ -118,7 +117,7 @@ class GradlogCallback(pl.Callback):
 class _Fit:
     """The hooks of one call of `fit()`."""
 
-    def __init__(self, trainer: pl.Trainer) -> None:
+    def __init__(self, trainer: Any) -> None:
         self.undo = ExitStack()
         self.indices = SampleIndices()
         self.undo.enter_context(self.indices.listening())
@@ -126,7 +125,8 @@ class _Fit:
         self.losses: list[Tensor] = []
         self._trainer = trainer
         self._validation_names: set[str] = set()
-        self._own_clipping = OwnClipping("leave the clipping to Trainer(gradient_clip_val=...)")
+        self._hidden_clipping = HiddenClipping()
+        self.has_loss = False  # Whether the latest `training_step` gave one.
 
     def start(self, loop: LoopRecorder) -> None:
         self.loop, plugin = loop, self._trainer.precision_plugin
@@ -175,9 +175,13 @@ class _Fit:
     def _after_closure(self, plain: Callable[..., Any], model: Any, optimizer: Any) -> None:
         """Lightning calls its hooks and clips in here, after the last backward pass."""
         losses, self.losses = self.losses, []
-        if optimizer is not self.loop.optimizer or not losses:
+        is_ours = optimizer is self.loop.optimizer and not self._step.has_begun
+        # Under a loss scaler, Lightning makes no step if the last `training_step` returned None.
+        is_dropped = self._step.loss_scale and model.automatic_optimization and not self.has_loss
+        if not is_ours or is_dropped or not self.loop.parameters.gradients():
             plain(model, optimizer)
             return
+        self.loop.renumber(self._trainer.global_step + 1)
         factor = self._trainer.accumulate_grad_batches / (self._step.loss_scale or 1)
         step = self._step.begin([factor * float(loss) for loss in losses])
         clip = partial(self._step.clip, torch.nn.utils.clip_grad_norm_)
@@ -185,10 +189,10 @@ class _Fit:
             plain(model, optimizer)
         self._step.before_update()
         if self.loop.is_writer:
-            self._own_clipping.after_step(step.row, step.norms)
+            self._hidden_clipping.after_step(step.row, step.norms)
 
 
-def _only_optimizer(trainer: pl.Trainer) -> torch.optim.Optimizer:
+def _only_optimizer(trainer: Any) -> torch.optim.Optimizer:
     if not trainer.optimizers:
         raise UsageError("GradlogCallback needs an optimizer, and configure_optimizers gave none")
     optimizer = trainer.optimizers[0]
@@ -199,6 +203,6 @@ def _only_optimizer(trainer: pl.Trainer) -> torch.optim.Optimizer:
     return optimizer
 
 
-def _last_step(trainer: pl.Trainer) -> int | None:
+def _last_step(trainer: Any) -> int | None:
     steps = trainer.estimated_stepping_batches
     return int(steps) if 0 < steps < float("inf") else None

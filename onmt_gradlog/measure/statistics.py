@@ -11,10 +11,11 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
+from ..util.memory import spare_bytes
 from ..util.messages import describe_error, logger
 from . import torch_kernel
 from .summaries import Norms, Summaries, of_zeros
-from .values import alike, dense, is_plain, on_host, stored_values
+from .values import alike, are_together, copy_into, dense, is_plain, on_host, stored_values
 
 _DOT_PIECE = 1 << 20
 
@@ -62,8 +63,11 @@ def summarize(
     order, found = [], []
     for indices in alike(vectors):
         group = [vectors[index] for index in indices]
-        kernel = (fused and _kernel_for(group)) or torch_kernel
-        found.append(kernel.summarize(group, bins))
+        if group[0].is_cpu or torch_kernel.bytes_needed(group, bins) < spare_bytes(group[0].device):
+            kernel = (fused and _kernel_for(group)) or torch_kernel
+            found.append(kernel.summarize(group, bins))
+        else:
+            found += [summarize([vector.cpu()], bins, fused) for vector in group]
         order += indices
     result = Summaries.stacked(found).take(np.argsort(order))
     return result | of_zeros(np.array(omitted), bins) if any(omitted) else result
@@ -93,7 +97,7 @@ def copy_and_summarize(tensors: Sequence[Tensor], copies: list[Tensor], bins: bo
     """`copies` come from `buffers_like`."""
     if kernel := _kernel_for(tensors):
         return kernel.summarize(tensors, bins, kernel.COPY, copies)
-    torch._foreach_copy_(copies, dense(tensors))
+    copy_into(copies, tensors)
     return summarize(copies, bins)
 
 
@@ -109,8 +113,12 @@ def summarize_change(
             raise ValueError("a parameter changed its shape during the step")
         mode = kernel.SUBTRACT_AND_KEEP if keep else kernel.SUBTRACT
         return kernel.summarize(tensors, bins, mode, copies)
-    torch._foreach_neg_(copies)
-    torch._foreach_add_(copies, dense(tensors))
+    if are_together(copies, tensors):
+        torch._foreach_neg_(copies)
+        torch._foreach_add_(copies, dense(tensors))
+    else:
+        for copy, tensor in zip(copies, dense(tensors), strict=True):
+            copy.neg_().add_(tensor.to(copy.device))
     return summarize(copies, bins)
 
 
@@ -121,6 +129,8 @@ def dots(lefts: Sequence[Tensor], rights: Sequence[Tensor]) -> ndarray:
         left, right = (stored_values(side)[0].split(_DOT_PIECE) for side in dense(pair))
         for a, b in zip(left, right, strict=True):
             owners.append(index)
+            if a.device != b.device:  # A copy that is kept between steps is on the host.
+                a, b = a.cpu(), b.cpu()
             products.append(_in_float64(a).dot(_in_float64(b)))
     values = [product.numpy() for product in on_host(products)]
     return np.bincount(np.array(owners, int), np.array(values), minlength=len(lefts))

@@ -20,6 +20,8 @@ from .values import on_host, widened
 
 # One fp32 sum over 32M squares is 0.2% off; rows of this length, joined in float64, are exact.
 _ROW = 1024
+_BUFFER_ON_CPU, _BUFFER_OFF_CPU = 1 << 20, 1 << 24  # Values.
+_BUFFERS_AT_ONCE = 6
 _NORM_PIECE, _MOST_NORM_PIECES = 1 << 16, 8
 # Below this norm, the squares that underflow fp32 could matter.
 SMALLEST_TRUSTED_NORM = 1e-14
@@ -65,6 +67,13 @@ def norms_of_finite_values(vectors: Sequence[Tensor]) -> Norms:
     return Norms(_wide(torch.stack(sizes)).prod(axis=1), _wide(torch.stack(counts)))
 
 
+def bytes_needed(vectors: Sequence[Tensor], bins: bool) -> int:
+    """An upper bound on what `summarize` allocates off the CPU."""
+    values = min(sum(map(len, vectors)), _BUFFER_OFF_CPU + _ROW * len(vectors))
+    counters = 8 * CODES * len(vectors) if bins else 0
+    return _BUFFERS_AT_ONCE * values * widened(vectors[0].dtype).itemsize + counters
+
+
 def summarize(vectors: Sequence[Tensor], bins: bool) -> Summaries:
     """For vectors of one device and type."""
     rows = np.array([len(vector) // _ROW for vector in vectors])
@@ -98,7 +107,7 @@ def summarize(vectors: Sequence[Tensor], bins: bool) -> Summaries:
 
 def _buffers(bodies: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     """Bounds every temporary: to the cache on the CPU, and elsewhere to few launches."""
-    size = 1 << 20 if bodies[0].is_cpu else 1 << 24
+    size = _BUFFER_ON_CPU if bodies[0].is_cpu else _BUFFER_OFF_CPU
     pieces, room = [], size
     for body in bodies:
         while len(body):

@@ -6,6 +6,11 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
+from ..util.memory import can_keep_during_step, spare_bytes
+from ..util.messages import format_bytes
+
+_SMALL_COPY = 1 << 26  # Bytes. Under this, asking the host for its memory costs more than it helps.
+
 
 def is_plain(tensors: Iterable[Tensor]) -> bool:
     """Whether each is float32 in the host's memory, which can be read just as it lies."""
@@ -55,15 +60,44 @@ def on_host(tensors: Sequence[Tensor]) -> list[Tensor]:
     return result
 
 
-def buffers_like(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Dense, contiguous, and fp32 or wider, with one allocation for each device and type."""
+def buffers_like(tensors: Sequence[Tensor], on_host: bool = False) -> list[Tensor]:
+    """Dense, contiguous, and fp32 or wider, with one allocation for each device and type.
+
+    They are on the host if their own device has too little room to keep them during a step.
+    """
     result = list(tensors)
     for indices in alike(tensors):
         first, sizes = tensors[indices[0]], [tensors[index].numel() for index in indices]
-        flat = torch.empty(sum(sizes), dtype=widened(first.dtype), device=first.device)
+        dtype, device = widened(first.dtype), first.device
+        size = sum(sizes) * dtype.itemsize
+        if on_host or first.is_cpu or not can_keep_during_step(size, device):
+            device = torch.device("cpu")
+            if size > _SMALL_COPY and size > spare_bytes(device) / 2:
+                raise MemoryError(f"too little memory to spare for a copy of {format_bytes(size)}")
+        flat = torch.empty(sum(sizes), dtype=dtype, device=device)
         for index, part in zip(indices, flat.split(sizes), strict=True):
             result[index] = part.view(tensors[index].shape)
     return result
+
+
+def copies_of(tensors: Sequence[Tensor], on_host: bool = False) -> list[Tensor]:
+    copies = buffers_like(tensors, on_host)
+    copy_into(copies, tensors)
+    return copies
+
+
+def copy_into(copies: list[Tensor], tensors: Sequence[Tensor]) -> None:
+    if are_together(copies, tensors):
+        torch._foreach_copy_(copies, dense(tensors))
+        return
+    for copy, tensor in zip(copies, tensors, strict=True):
+        copy.copy_(dense([tensor.to(copy.device)])[0])
+
+
+def are_together(copies: Sequence[Tensor], tensors: Sequence[Tensor]) -> bool:
+    """Whether there are any, and each copy is on its tensor's device."""
+    pairs = zip(copies, tensors, strict=True)
+    return bool(copies) and all(copy.device == tensor.device for copy, tensor in pairs)
 
 
 def dense(tensors: Iterable[Tensor]) -> list[Tensor]:

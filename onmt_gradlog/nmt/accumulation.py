@@ -4,15 +4,20 @@ The trainer does all the work itself. We only stand in for three of its calls, t
 model's `forward`, the optimizer's `backward`, and the `update` that counts a batch's statistics.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import NamedTuple, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..analysis.micro_batch import NO_TOKEN, Predictions, RowInput
+from ..capture.real_graph import RealGraph
 from ..training.recorder import Recorder
 from ..util.autocast import autocast_state
+from ..util.error_trap import ErrorTrap
+from ..util.intercept import intercept
 from ..util.random_state import random_state
 from ..util.shadow import shadow
 from .host import Host, Statistics
@@ -38,7 +43,6 @@ class Accumulation:
         self._hooks = ExitStack()
         self._calls: list[ModelCall] = []
         self._loss, self._tokens = 0.0, 0
-        self._is_paused = False
 
     @property
     def current(self) -> ModelCall:
@@ -55,7 +59,7 @@ class Accumulation:
         self._batches, self._batch_index = batches, -1
         try:
             with (
-                shadow(model, forward=self._forward(model.forward)),
+                intercept(model, "forward", self._forward),
                 shadow(optim, backward=self._backward(optim.backward)),
                 shadow(stats, update=self._update(stats.update)),
             ):
@@ -64,27 +68,54 @@ class Accumulation:
             self._hooks.close()
             self._batches = ()
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Our own passes, such as probes and replays, are not the trainer's."""
-        with shadow(self, _is_paused=True):
-            yield
-
     def take_work(self) -> StepWork:
         self._hooks.close()
         work = StepWork(self._calls, self._loss, self._tokens)
         self._calls, self._loss, self._tokens = [], 0.0, 0
         return work
 
-    def _forward(self, plain: Callable[..., object]) -> Callable[..., object]:
-        def forward(*args: object, **kwargs: object) -> object:
-            if not self._is_paused:
-                self._hooks.close()
-                if torch.is_grad_enabled() and args and not self._is_second_look(args[0], kwargs):
-                    self._begin_call(args, kwargs)
+    def _forward(self, plain: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        self._hooks.close()
+        if not (torch.is_grad_enabled() and args) or self._is_second_look(args[0], kwargs):
             return plain(*args, **kwargs)
+        self._begin_call(args, kwargs)
+        graph = self._listen_to_graph()
+        outputs = plain(*args, **kwargs)
+        if graph and self._host.criterion is not None:
+            look = ErrorTrap().hook(partial(self._look, graph, cast(Iterable[Tensor], outputs)))
+            self._hooks.enter_context(self._host.criterion.register_forward_hook(look))
+        return outputs
 
-        return forward
+    def _listen_to_graph(self) -> RealGraph | None:
+        wiring = self._recorder.wiring
+        if wiring is None or self._chunk > 0 or not self._host.sees_states:
+            return None
+        return wiring.listen(self._host.model, self._hooks)
+
+    def _look(
+        self,
+        graph: RealGraph,
+        outputs: Iterable[Tensor],
+        criterion: nn.Module,
+        args: tuple[Tensor, ...],
+        loss: Tensor,
+    ) -> None:
+        """At the criterion, so that the generator is a part of what is looked at."""
+        batch, scores = self.current.batch, args[0]
+        rows, time = batch.gold.shape
+        is_time_first = self._host.batches.is_time_first
+        if len(scores) == rows * time and not self._host.detaches_decoder:
+            output = scores.view((time, rows, -1) if is_time_first else (rows, time, -1))
+        else:
+            output = next(iter(outputs))
+        padding = getattr(criterion, "ignore_index", NO_TOKEN)
+        predictions = Predictions(
+            [RowInput(batch.src, axis=0)],
+            output.transpose(0, 1) if is_time_first else output,
+            batch.gold.masked_fill(batch.gold == padding, NO_TOKEN),
+        )
+        if wiring := self._recorder.wiring:
+            wiring.look(graph, predictions)
 
     def _is_second_look(self, source: object, kwargs: dict[str, object]) -> bool:
         """A fork may run the model twice on one batch, for one loss."""

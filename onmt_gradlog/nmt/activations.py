@@ -39,8 +39,10 @@ class Activations(Quantity):
     switch = "log_hidden_states"
     intervals = ("states",)
 
-    def __init__(self, setup: Setup, adapter: Adapter, passes: Accumulation) -> None:
+    def __init__(self, setup: Setup, adapter: Adapter, passes: Accumulation, obstacle: str) -> None:
+        """`obstacle` says why the inner layers may not be run again, or is empty."""
         super().__init__(setup)
+        self._obstacle = obstacle
         self._adapter = adapter
         self._passes = passes
         self._readings: list[_Reading] = []
@@ -54,7 +56,7 @@ class Activations(Quantity):
         # A step that overflowed, or that the trainer dropped, never came for its readings.
         self._readings = [one for one in self._readings if self._passes.has(one.call)]
         self._readings.append(_Reading(self._passes.current, self._adapter))
-        self._readings[-1].attach(hooks)
+        self._readings[-1].attach(hooks, inner_layers=not self._obstacle)
 
     def on_gradients(self, step: StepContext) -> Outputs:
         readings, self._readings = [one for one in self._readings if one.call.is_counted], []
@@ -93,7 +95,7 @@ class _Reading:
         self._seen: set[str] = set()
         self._log_zs: list[Tensor] = []  # A loss in shards calls the generator several times.
 
-    def attach(self, hooks: ExitStack) -> None:
+    def attach(self, hooks: ExitStack, inner_layers: bool) -> None:
         def hook(module: nn.Module, read: Callable[[ModuleCall], None]) -> None:
             @torch.no_grad()
             def on_call(
@@ -107,9 +109,9 @@ class _Reading:
             trapped = self._trap.hook(on_call)
             hooks.enter_context(module.register_forward_hook(trapped, with_kwargs=True))
 
-        for layer in self._adapter.layout.attention_layers:
+        for layer in self._adapter.layout.attention_layers if inner_layers else ():
             hook(layer.module, partial(self._read_attention, layer))
-        for layer in self._adapter.layout.feed_forward_layers:
+        for layer in self._adapter.layout.feed_forward_layers if inner_layers else ():
             first = getattr(layer.module, "w_1", getattr(layer.module, "gate_up_proj", None))
             if first is not None and hasattr(layer.module, "activation"):
                 hook(first, partial(self._read_feed_forward, layer))

@@ -43,6 +43,8 @@ class Checkpointing:
     def continues(self, root: Path) -> bool:
         """Whether the weights that this launch starts from are those of the run in `root`."""
         step, path, files = self._latest_step, self._latest_path, self._host.checkpoints
+        if step == 0:
+            return False
         if path is None:  # A fork has set the step itself.
             return True
         weights = self._recorder.parameters.tensors

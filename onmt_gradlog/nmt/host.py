@@ -113,6 +113,7 @@ class Host:
     tensorboard_dir: str | None = None
     rank_divisor: int = 1  # What the all-reduce divides by.
     never_used: Sequence[str] = ()
+    detaches_decoder: bool = False  # As a loss in shards does, before the generator.
     sees_states: bool = True  # Hooks do not reach into a compiled model.
     gaps: Sequence[str] = ()  # What cannot be recorded here, in words for the log.
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from ..analysis.adapter_protocol import Adapter, Example
 from ..analysis.evaluation import Evaluator, Totals
-from ..analysis.examples import Corpus, InPieces, Text, Tokenizer, windows
+from ..analysis.examples import Corpus, Flags, InPieces, Text, Tokenizer, windows
 from ..datatypes.measurements import PROBE, PROBE_LOSS, Measurement
 from ..datatypes.outputs import SentenceStates
 from ..datatypes.states import StateKey
@@ -15,12 +15,13 @@ from ..training.quantities.hidden_states import bytes_of
 from ..training.quantity import Outputs, Quantity, Setup, StepContext
 from ..training.schedule import Interval
 from ..util.messages import counted, format_duration, logger
+from ..util.twin import Twin
 
 _WINDOW = 32  # Sentences whose states are in memory together.
 
 
 class Probes(Quantity):
-    """Runs the probe files through the model at each state step, before the weights move."""
+    """Runs the probe files through a twin of the model at each state step, before its update."""
 
     name = "probes"
     kinds = (PROBE, PROBE_LOSS)
@@ -36,7 +37,9 @@ class Probes(Quantity):
         offered = adapter.layout.offered(heads=True, has_targets=self._has_targets)
         keys = [key for key in keys if key in offered]
         try:
-            self.examples = _examples(adapter, Corpus(Text(src), Text(tgt) if tgt else None))
+            like = setup.options.gradlog_probe_corpus
+            corpus = Corpus(Text(src), Text(tgt) if tgt else None, like=like)
+            self.examples = _examples(adapter, corpus)
             if not any(example.src for example in self.examples):
                 raise UsageError(f"{src} has no sentence")
             if not keys:
@@ -44,7 +47,7 @@ class Probes(Quantity):
         except UsageError as error:
             named = "gradlog_probe_src" + (", gradlog_probe_tgt" if tgt else "")
             raise UsageError(f"{named}: {error}") from error
-        self._evaluator = Evaluator(adapter, keys, self._has_targets)
+        self._adapter, self._keys = adapter, keys
         self._samples = setup.schedule.count("states", last_step)
         self._bytes: int | None = None
 
@@ -55,11 +58,14 @@ class Probes(Quantity):
         started, is_first = time.perf_counter(), self._bytes is None
         pool, flow = StatePool(self.setup.parameters.device), FlowPool()
         self._bytes, totals = 0, Totals()
-        self._evaluator.totals = totals
+        twin = Twin(self._adapter.model)
+        evaluator = Evaluator(self._adapter.on(twin), self._keys, self._has_targets)
+        evaluator.totals = totals
         for window in windows(self.examples, _WINDOW):
-            if self._has_targets:
-                flow.add(self._evaluator.last_word_gradients(window))
-            sentences = self._evaluator.states(window)
+            with twin.guarded():
+                if self._has_targets:
+                    flow.add(evaluator.last_word_gradients(window))
+                sentences = evaluator.states(window)
             pool.add(sentences)
             self._bytes += bytes_of(sentences)
             yield SentenceStates("probe", sentences, start=window[0].line - 1)
@@ -83,7 +89,7 @@ class Probes(Quantity):
 
 def _examples(adapter: Adapter, corpus: Corpus) -> list[Example]:
     try:
-        return list(Tokenizer(adapter, corpus).examples())
+        return list(Tokenizer(adapter, corpus, flags=Flags("", "gradlog_probe_corpus")).examples())
     except InPieces:
         logger.warning("gradlog takes the probes as they are, since they are already in pieces")
         return list(Tokenizer(adapter, corpus, tokenized=True).examples())

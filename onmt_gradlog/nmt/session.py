@@ -98,7 +98,7 @@ class Session:
             micro_batches=self._micro_batches(work, normalization * host.rank_divisor),
         )
         try:
-            with self._passes.paused(), recorded_step(host, self._recorder, row, passes):
+            with recorded_step(host, self._recorder, row, passes):
                 return plain_step(*args, **kwargs)
         except NonFiniteGradient as error:
             where_saved = self._checkpointing.save_last_finite(row.step - 1)
@@ -107,7 +107,7 @@ class Session:
     def _micro_batches(self, work: StepWork, divisor: float) -> list[TranslationBatch]:
         counted = [call for call in work.calls if call.is_counted]
         return [
-            TranslationBatch(list(chunks), self._adapter, divisor)
+            TranslationBatch(list(chunks), self._host.model, self._adapter, divisor)
             for _, chunks in groupby(counted, key=lambda call: id(call.native))
         ]
 
@@ -151,9 +151,16 @@ class Session:
         withheld = {"gradlog_heads": layout.offered(heads=True)}
         keys = choose_states("gradlog_states", options.gradlog_states, offered, withheld)
         if self._host.sees_states:
-            selection = Selection(layout, keys)
+            # Fused attention gives no weights, so we get them from a twin of its module.
+            inner = [*layout.attention_layers, *layout.feed_forward_layers]
+            reasons = (recorder.setup.experiments.obstacle(layer.module) for layer in inner)
+            obstacle = next(filter(None, reasons), "")
+            if obstacle:
+                logger.warning("gradlog does not look into the attention heads, since %s", obstacle)
+            seen = [key for key in keys if not (obstacle and "attention" in key.signal)]
+            selection = Selection(layout, seen)
             recorder.add(BatchStates(recorder.setup, selection, adapter.vocabulary, self._passes))
-            recorder.add(Activations(recorder.setup, adapter, self._passes))
+            recorder.add(Activations(recorder.setup, adapter, self._passes, obstacle))
         if options.gradlog_probe_src:
             recorder.add(Probes(recorder.setup, adapter, keys, recorder.last_step))
         if options.gradlog_heads and not layout.attentions:

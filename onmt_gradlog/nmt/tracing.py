@@ -9,7 +9,7 @@ from torch import Tensor
 from ..analysis.adapter_protocol import Example, Loaded
 from ..analysis.attribution import METHODS, attribute
 from ..analysis.evaluation import Evaluator, choose_states, evaluating
-from ..analysis.examples import Corpus, Tokenizer, windows
+from ..analysis.examples import OF_COMMANDS, OF_PYTHON, Corpus, Tokenizer, windows
 from ..capture.parameters import Parameters
 from ..datatypes.rows import FLOW_ROWS
 from ..datatypes.states import DECODER, ENCODER, Sentence, StateKey
@@ -64,8 +64,8 @@ class Tracer:
         self._request = request
         has_targets = bool(request.corpus.tgt or request.decode or adapter.is_language_model)
         keys = self._check(has_targets)
-        flag = request.name("tokenized")
-        self._tokenizer = Tokenizer(adapter, request.corpus, request.tokenized, flag)
+        flags = OF_COMMANDS if request.from_command else OF_PYTHON
+        self._tokenizer = Tokenizer(adapter, request.corpus, request.tokenized, flags)
         self.evaluator = Evaluator(adapter, keys, has_targets, alternatives=3)
         self.parameters = Parameters(adapter.model, lambda: adapter.groups)
         self.flow = FlowPool()

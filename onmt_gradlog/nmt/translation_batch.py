@@ -6,13 +6,16 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from ..analysis.adapter_protocol import Adapter, Batch, Prediction, forward
-from ..analysis.micro_batch import ALL_ROWS, NO_TOKEN, CannotRunAgain, RowInput
+from ..analysis.micro_batch import ALL_ROWS, NO_TOKEN, Predictions, RowInput
 from ..capture.attention import unfused
 from ..datatypes.lines import Lines
 from ..datatypes.states import Origin
+from ..errors import CannotRun
+from ..util.twin import Twin
 from .model_calls import ModelCall
 
 # The transform `docify` joins lines into a document, with this token between them.
@@ -22,8 +25,11 @@ _LINE_BREAK = "｟newline｠"
 class TranslationBatch:
     """One of the framework's batches, with all the calls of the model that this step made on it."""
 
-    def __init__(self, calls: Sequence[ModelCall], adapter: Adapter | None, divisor: float) -> None:
+    def __init__(
+        self, calls: Sequence[ModelCall], model: nn.Module, adapter: Adapter | None, divisor: float
+    ) -> None:
         """`divisor` is what the summed loss was divided by, on its way to `grad`."""
+        self.model = adapter.model if adapter else model
         self._calls = calls
         self._adapter = adapter
         self._divisor = divisor
@@ -34,19 +40,19 @@ class TranslationBatch:
             self._lines = self._read_lines()
         return self._lines
 
-    @property
-    def can_run_again(self) -> bool:
-        return self._adapter is not None
+    def obstacle(self) -> str:
+        return "" if self._adapter else "this model is not one of the framework's text models"
 
-    def run_again(self, rows: slice = ALL_ROWS, autocast: bool = True) -> "_Rerun":
-        adapter, results = self._adapter, []
-        if adapter is None:
-            raise CannotRunAgain("this model is not one of the framework's text models")
+    def run_again(self, twin: Twin, rows: slice = ALL_ROWS, autocast: bool = True) -> "_Rerun":
+        if self._adapter is None:
+            raise CannotRun(self.obstacle())
+        adapter, results = self._adapter.on(twin), []
         for call in self._calls:
             if call.decoder_state and rows != ALL_ROWS:
-                raise CannotRunAgain("memory ran out, and a truncated batch cannot be sliced")
+                raise CannotRun("memory ran out, and a truncated batch cannot be sliced")
             batch = call.batch if rows == ALL_ROWS else adapter.some_rows(call.batch, rows)
-            vars(adapter.model.get_submodule("decoder"))["state"] = dict(call.decoder_state)
+            state = tree_map_only(Tensor, Tensor.detach, call.decoder_state)
+            vars(adapter.model.get_submodule("decoder"))["state"] = state
             call.rewind()
             with (
                 unfused(adapter.layout.attentions),
@@ -98,8 +104,12 @@ class _Rerun:
         self._predictions = [prediction for _, prediction in results]
         self._divisor = divisor
         gold = torch.cat([batch.gold for batch, _ in results], dim=1)
-        self.gold = gold.masked_fill(gold == padding, NO_TOKEN)
-        self.inputs = [RowInput(results[0][0].src, axis=0)]
+        self._gold = gold.masked_fill(gold == padding, NO_TOKEN)
+        self._source = RowInput(results[0][0].src, axis=0)
+
+    @property
+    def predictions(self) -> Predictions:
+        return Predictions([self._source], self.token_losses, self._gold)
 
     @cached_property
     def losses(self) -> Tensor:
@@ -109,4 +119,4 @@ class _Rerun:
     @cached_property
     def token_losses(self) -> Tensor:
         log_probs = torch.cat([prediction.log_probs for prediction in self._predictions], dim=1)
-        return -log_probs.masked_fill(self.gold == NO_TOKEN, 0)
+        return -log_probs.masked_fill(self._gold == NO_TOKEN, 0)

@@ -26,6 +26,7 @@ from ..analysis.translation import in_default_batches
 from ..datatypes.states import DECODER, ENCODER
 from ..nmt.seq2seq import Conventions, describe
 from ..util.shadow import shadow
+from ..util.twin import Twin
 from . import release
 from .generation import CORPUS
 from .installed import GENERATION
@@ -37,7 +38,10 @@ class OpenNMTAdapter:
     groups = GROUPS
     source_padding_matters = False  # Where it does, the neighbours matter too.
 
-    def __init__(self, model: Any, loss: Any, vocabs: Any, opt: Namespace) -> None:
+    def __init__(
+        self, model: Any, loss: Any, vocabs: Any, opt: Namespace, known: Vocabulary | None = None
+    ) -> None:
+        """`known` saves listing the tokens of `vocabs` again."""
         if vocabs is None:
             raise LookupError("this trainer has no vocabulary to name tokens")
         if kind := other_input(opt):
@@ -50,8 +54,11 @@ class OpenNMTAdapter:
         self.is_language_model = encoder is None
         self.reads_targets = not self.is_language_model
         self.copies_words = hasattr(model.generator, "linear_copy")
-        src, tgt = (GENERATION.tokens_by_id(vocabs, side) for side in ("src", "tgt"))
-        self.vocabulary = Vocabulary(src, tgt, padding=loss.padding_idx)
+        self.vocabulary = known or Vocabulary(
+            GENERATION.tokens_by_id(vocabs, "src"),
+            GENERATION.tokens_by_id(vocabs, "tgt"),
+            padding=loss.padding_idx,
+        )
 
         input_feed = hasattr(getattr(model.decoder, "rnn", None), "layers")
         attention_is_time_first = GENERATION.is_time_first or input_feed
@@ -76,21 +83,31 @@ class OpenNMTAdapter:
             or (getattr(encoder, "use_bridge", False) and release.BRIDGE_MIXES_SENTENCES)
         )
 
+    def on(self, twin: Twin) -> "OpenNMTAdapter":
+        loss = copy.copy(self._loss)  # It may hold a second model, which we never run.
+        parts = {"generator": twin.copy(loss.generator), "criterion": twin.copy(loss.criterion)}
+        vars(loss)["_modules"] = loss._modules | parts
+        return OpenNMTAdapter(twin.model, loss, self._vocabs, self._opt, self.vocabulary)
+
     def plain_kernels(self) -> AbstractContextManager[None]:
         """In eval mode, RMSNorm calls a kernel of `awq_ext` if that is installed."""
         rmsnorm = sys.modules.get("onmt.modules.rmsnorm")
         return shadow(rmsnorm, AWQ_EXT=False) if rmsnorm else nullcontext()
 
-    def splitter(self, corpus: Mapping[str, Any] | None) -> "_Splitter":
-        used = self._first_transforms() if corpus is None else corpus["transforms"]
-        names = steady_transforms(used, GENERATION.transforms(), ["inferfeats"], corpus is not None)
-        return _Splitter(self._opt, self._vocabs, names, corpus or {"transforms": []})
+    def splitter(self, corpus: Mapping[str, Any]) -> "_Splitter":
+        names = steady_transforms(corpus["transforms"], GENERATION.transforms(), ["inferfeats"])
+        return _Splitter(self._opt, self._vocabs, names, corpus)
 
-    def _first_transforms(self) -> list[str]:
-        corpora = list(training_corpora(self._opt).values())
-        names = corpora[0]["transforms"] if corpora else getattr(self._opt, "transforms", None)
+    @property
+    def corpora(self) -> dict[str, dict[str, Any]]:
+        # A converted model has no corpus, and keeps these settings at its top level.
+        saved = self._opt.data if training_corpora(self._opt) else {CORPUS: vars(self._opt)}
         # A fork's own transform may be absent here. It is passed over, like any other noise.
-        return [name for name in names or [] if name in GENERATION.transforms()]
+        known = GENERATION.transforms()
+        return {
+            name: corpus | {"transforms": [t for t in corpus.get("transforms") or [] if t in known]}
+            for name, corpus in saved.items()
+        }
 
     def batch(self, examples: Sequence[Example]) -> Batch:
         native = self._native(examples)

@@ -72,6 +72,7 @@ def start_session(
         tensorboard_dir=os.path.join(board.log_dir, "gradlog") if board else None,
         rank_divisor=ranks.size if release.ALL_REDUCE_AVERAGES else 1,
         never_used=_never_used(trainer.model),
+        detaches_decoder=bool(getattr(trainer, "shard_size", 0)),
         gaps=batches.gaps,
     )
     session = Session(host, options, train_steps)

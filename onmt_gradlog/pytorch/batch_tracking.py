@@ -1,25 +1,29 @@
 """Follows the batches whose rows a loop has named, from their forward pass to the step."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from ..capture.parameters import Parameters
+from ..capture.packed_tensors import PackedTensors
+from ..capture.real_graph import RealGraph
+from ..errors import CannotRun
+from ..training.recorder import Recorder
 from ..util.error_trap import ErrorTrap
 from ..util.intercept import intercept
 from ..util.messages import describe_error
+from ..util.passes import is_in_backward_pass, is_plain_training_pass
 from .batch_labels import BatchLabels
 from .cross_entropy import criterion_under
 from .loop_batch import LoopBatch
-from .model import is_in_backward_pass, is_plain_training_pass, unwrapped, why_no_hooks
+from .model import unwrapped
 from .module_calls import Output, RecordedCall, RowAxes, call_for_outputs
 
-# What one step may keep of the gradients at the model's outputs. With a large vocabulary these
-# are far larger than the batches themselves.
-MOST_BYTES = 256_000_000
+# What one step may keep, on the host, of the gradients at the model's outputs. Past that we keep
+# only each row's norm, and for a cross-entropy two numbers for each token.
+MOST_BYTES = 16_000_000
 # Batches that a loop names but never trains on, as in validation, are dropped after so many more.
 _MOST_WAITING = 8
 
@@ -27,10 +31,13 @@ _MOST_WAITING = 8
 class BatchTracker:
     """It has no hook until a batch is named, and none during the step itself."""
 
-    def __init__(self, parameters: Parameters) -> None:
-        self._model = model = unwrapped(parameters.model)[1]
-        self._why_no_hooks = why_no_hooks(parameters.model)
-        self._obstacle = self._why_no_hooks or (parameters.is_sharded and "the weights are sharded")
+    def __init__(self, recorder: Recorder, why_no_hooks: str) -> None:
+        self._recorder = recorder
+        self._model = model = unwrapped(recorder.parameters.model)[1]
+        self._why_no_hooks = why_no_hooks
+        self._failure = why_no_hooks
+        if recorder.parameters.is_sharded:
+            self._failure = why_no_hooks or "the weights are sharded"
         self._modules = [model, *_parts(model)]
         self._may_be_time_first = any(
             getattr(module, "batch_first", True) is False for module in model.modules()
@@ -40,17 +47,28 @@ class BatchTracker:
         self._is_inside_call = False
         self._bytes = 0
         self._trap = ErrorTrap()
+        self._packed = PackedTensors(self._trap)
+        # These three last from a batch's start to its backward pass, if its wiring is checked.
+        self._listening = ExitStack()
+        self._graph: RealGraph | None = None
+        self._results: list[tuple[Output, Tensor]] = []
 
     def begin(self, labels: BatchLabels) -> None:
+        self._stop_listening()
         waiting = [batch for batch in self._batches if not batch.was_trained_on]
         if len(waiting) == _MOST_WAITING:
             self._batches.remove(waiting[0])
-        self._batches.append(LoopBatch(labels, self._obstacle or ""))
+        for call in self._batches[-1].calls if self._batches else ():
+            call.move_inputs_to_host()
+        self._batches.append(LoopBatch(self._model, labels, self._failure))
         if self._hooks is None:
             self._hooks = hooks = ExitStack()
             hooks.enter_context(intercept(torch.autograd, "backward", self._backward))
+            hooks.enter_context(self._packed.listening())
             for module in () if self._why_no_hooks else self._modules:
                 hooks.enter_context(intercept(module, "forward", partial(self._forward, module)))
+        if self._recorder.wiring and not self._failure:
+            self._graph = self._recorder.wiring.listen(self._model, self._listening)
 
     def take(self, divisor: float) -> list[LoopBatch]:
         """Those that were trained on. `divisor` leads from their backward passes to `grad`."""
@@ -60,13 +78,18 @@ class BatchTracker:
         for batch in batches:
             batch.divisor = divisor
             if trap.error:
-                batch.obstacle = describe_error(trap.error)
+                batch.failure = describe_error(trap.error)
         return batches
 
     def close(self) -> None:
+        self._stop_listening()
         if self._hooks is not None:
             self._hooks.close()
             self._hooks = None
+
+    def _stop_listening(self) -> None:
+        self._listening.close()
+        self._graph, self._results = None, []
 
     def _forward(
         self, module: nn.Module, plain: Callable[..., object], /, *args: object, **kwargs: object
@@ -87,22 +110,18 @@ class BatchTracker:
             if call:
                 batch.calls.append(call)
                 for output, tensor in call.note_outputs(outputs):
+                    self._bytes += tensor.numel() * tensor.element_size()
+                    output.is_kept = self._bytes <= MOST_BYTES and not self._failure
                     tensor.register_hook(self._trap.hook(partial(self._keep, batch, output)))
+                    if self._graph:
+                        self._results.append((output, tensor))
         return result
 
     def _keep(self, batch: LoopBatch, output: Output, gradient: Tensor | None) -> None:
         # A backward pass that builds a graph, as for a gradient penalty, is not that of the loss.
-        if gradient is None or torch.is_grad_enabled() or batch not in self._batches:
-            return
-        batch.was_trained_on = True
-        self._bytes += gradient.numel() * gradient.element_size()
-        if self._bytes > MOST_BYTES:
-            batch.obstacle = batch.obstacle or (
-                f"the gradients at the model's outputs take more than the {MOST_BYTES // 10**6} MB "
-                "that gradlog keeps"
-            )
-        if not batch.obstacle:
-            output.gradient = gradient if output.gradient is None else output.gradient + gradient
+        if gradient is not None and not torch.is_grad_enabled() and batch in self._batches:
+            batch.was_trained_on = True
+            output.receive(gradient)
 
     def _backward(
         self, plain: Callable[..., object], tensors: object, *args: object, **kwargs: object
@@ -111,9 +130,21 @@ class BatchTracker:
         if not is_in_backward_pass() and not batch.was_trained_on:
             batch.was_trained_on = True
             with self._trap.catching():
-                if isinstance(tensors, Tensor):
-                    batch.criterion = criterion_under(tensors)
+                if isinstance(tensors, Tensor) and batch.calls:
+                    needs_weights = not all(output.is_kept for output in batch.outputs)
+                    batch.criterion = criterion_under(
+                        tensors, self._packed, self._trap, needs_weights
+                    )
+                self._check_wiring(batch)
+            self._stop_listening()
         return plain(tensors, *args, **kwargs)
+
+    def _check_wiring(self, batch: LoopBatch) -> None:
+        if self._graph and self._results and self._recorder.wiring:
+            self._results[0][1].new_zeros(1).cpu()  # This waits for our copies to the host.
+            inputs = [given for call in batch.calls for given in call.row_inputs()]
+            with suppress(CannotRun):  # The check then asks the batch, which says why.
+                self._recorder.wiring.look(self._graph, batch.predictions(inputs, self._results))
 
 
 def _parts(model: nn.Module) -> Iterator[nn.Module]:

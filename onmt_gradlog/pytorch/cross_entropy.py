@@ -1,15 +1,19 @@
 """Each token's loss in a loop that we do not control, from the graph of its cross-entropy."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, cast
 
 import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from ..analysis.micro_batch import NO_TOKEN
-from ..capture.token_losses import nearby_operations
+from ..capture.packed_tensors import PackedTensors
+from ..capture.token_losses import Operation, nearby_operations
 from ..measure.values import start_copy_to_host
+from ..util.error_trap import ErrorTrap
 from .module_calls import Output
 
 # Between the criterion and `backward` there may be a sum of terms, a division and a loss scale.
@@ -17,46 +21,110 @@ _DEPTH = 12
 _TOLERANCE = 0.1  # Of the fingerprints' mean size. It allows for half precision.
 
 
-class Criterion(NamedTuple):
+@dataclass
+class Criterion:
     """What one cross-entropy saw, flat and on its way to the host."""
 
     gold: Tensor  # NO_TOKEN where a position is ignored.
     log_probs: Tensor
     fingerprint: Tensor
+    # (2, tokens): the gradient at the gold token's log-probability, and at any other token's.
+    # Those two describe the whole gradient at the logits, which may be far too large to keep.
+    weights: Tensor | None = None
 
 
 class Tokens(NamedTuple):
-    """The same as (rows, time), with the model's output that it came from."""
+    """A criterion that has been matched to the model's output that it came from."""
 
-    gold: ndarray
-    log_probs: ndarray
+    criterion: Criterion
     output: Output
     start: int  # The position in that output of the first token.
+    shape: tuple[int, int]  # The rows and the time.
+    order: Literal["C", "F"]
+
+    def by_row(self, flat: Tensor) -> ndarray:
+        return flat.numpy().reshape(self.shape, order=self.order)
+
+    @property
+    def gold(self) -> ndarray:
+        return self.by_row(self.criterion.gold)
 
 
 @torch.no_grad()
-def criterion_under(loss: Tensor) -> Criterion | None:
+def criterion_under(
+    loss: Tensor, packed: PackedTensors, trap: ErrorTrap, needs_weights: bool
+) -> Criterion | None:
     """Call before the backward pass, which frees what the graph has saved."""
-    node = next(nearby_operations(loss, "NllLoss", _DEPTH), None)
-    if node is None or node._saved_self.dim() < 2 or node._saved_self.shape[1] < 2:
+    found = _nll_loss(loss, packed) or _gathered(loss, packed)
+    if found is None or found[0].shape[-1] < 2:
         return None
-    log_probs, gold = node._saved_self, node._saved_target.long()
-    # Some versions of torch give this number without its sign.
-    ignored = (node._saved_ignore_index + 2**63) % 2**64 - 2**63
-    is_ignored = gold == ignored
-    of_gold = log_probs.gather(1, gold.masked_fill(is_ignored, 0).unsqueeze(1))
-    fingerprint = log_probs[:, -1] - log_probs[:, -2]
-    parts = gold.masked_fill(is_ignored, NO_TOKEN), of_gold.float(), fingerprint.float()
-    return Criterion(*(start_copy_to_host(part.reshape(-1)) for part in parts))
+    log_probs, gold, is_ignored = found
+    ids, classes = gold.masked_fill(is_ignored, 0).unsqueeze(-1), log_probs.shape[-1]
+    fingerprint = log_probs[..., -1] - log_probs[..., -2]
+    parts = gold.masked_fill(is_ignored, NO_TOKEN), log_probs.gather(-1, ids), fingerprint
+    criterion = Criterion(*(_flat_on_host(part) for part in parts))
+
+    def keep_weights(gradients: tuple[Tensor]) -> None:
+        gradient = gradients[0].movedim(_signed(softmax._saved_dim), -1)
+        if gradient.numel() == ids.numel() * classes:
+            both = torch.cat([ids, (ids + 1) % classes], dim=-1).view(*gradient.shape[:-1], 2)
+            criterion.weights = start_copy_to_host(gradient.gather(-1, both).view(-1, 2).T.float())
+
+    if needs_weights:
+        for softmax in nearby_operations(loss, "LogSoftmax", _DEPTH):
+            cast(Node, softmax).register_prehook(trap.hook(keep_weights))
+            break
+    return criterion
 
 
-def by_row(criterion: Criterion, outputs: list[Output], rows: int) -> Tokens | None:
+def _nll_loss(loss: Tensor, packed: PackedTensors) -> tuple[Tensor, Tensor, Tensor] | None:
+    """The log-probabilities with the classes last, the gold ids, and where those are ignored."""
+    node = next(nearby_operations(loss, "NllLoss", _DEPTH), None)
+    if node is None or packed.may_hold(cast(Node, node)) or node._saved_self.dim() < 2:
+        return None
+    gold = node._saved_target.long()
+    return node._saved_self.movedim(1, -1), gold, gold == _signed(node._saved_ignore_index)
+
+
+def _gathered(loss: Tensor, packed: PackedTensors) -> tuple[Tensor, Tensor, Tensor] | None:
+    """The same for a loss that picks its tokens with `gather`, as label smoothing often does."""
+    for masking in nearby_operations(loss, "MaskedFill", _DEPTH):
+        gather = _input_of(masking)
+        softmax = _input_of(gather) if _is(gather, "Gather") else None
+        if _is(softmax, "Neg"):
+            softmax = _input_of(softmax)
+        if gather and softmax and _is(softmax, "LogSoftmax"):
+            if packed.may_hold(cast(Node, softmax)):
+                return None
+            log_probs, ids, mask = softmax._saved_result, gather._saved_index, masking._saved_mask
+            if ids.shape == mask.shape == (*log_probs.shape[:-1], 1):
+                return log_probs, ids.squeeze(-1), mask.squeeze(-1)
+    return None
+
+
+def _input_of(operation: Operation | None) -> Operation | None:
+    return cast(Operation | None, cast(Node, operation).next_functions[0][0])
+
+
+def _is(operation: Operation | None, name: str) -> bool:
+    return operation is not None and cast(Node, operation).name().startswith(name)
+
+
+def _signed(number: int) -> int:
+    """Torch gives some saved numbers without their sign."""
+    return (number + 2**63) % 2**64 - 2**63
+
+
+def _flat_on_host(tensor: Tensor) -> Tensor:
+    return start_copy_to_host((tensor.float() if tensor.is_floating_point() else tensor).flatten())
+
+
+def matched(criterion: Criterion, outputs: list[Output], rows: int) -> Tokens | None:
     """A loop may flatten its logits in either order, and drop their first or last position.
 
     So each way is tried, and the one whose fingerprints agree is right.
     """
-    gold, log_probs, fingerprint = (part.numpy() for part in criterion)
-    time, rest = divmod(len(gold), rows)
+    time, rest = divmod(len(criterion.gold), rows)
     if rest or not time:
         return None
     for output in outputs:
@@ -68,12 +136,9 @@ def by_row(criterion: Criterion, outputs: list[Output], rows: int) -> Tokens | N
         spare = expected.shape[1] - time
         for start in sorted({0, spare}) if spare >= 0 else ():
             for order in ("C", "F"):
-                arranged = [
-                    flat.reshape((rows, time), order=order)
-                    for flat in (fingerprint, gold, log_probs)
-                ]
-                if _agree(arranged[0], expected[:, start : start + time]):
-                    return Tokens(arranged[1], arranged[2], output, start)
+                tokens = Tokens(criterion, output, start, (rows, time), order)
+                if _agree(tokens.by_row(criterion.fingerprint), expected[:, start : start + time]):
+                    return tokens
     return None
 
 

@@ -20,8 +20,9 @@ from ..training.schedule import Interval
 from ..training.selected_parameters import BYTES_OF_STATISTICS
 from ..util.error_trap import ErrorTrap
 from ..util.intercept import intercept
+from ..util.passes import is_plain_training_pass
 from .batch_labels import BatchLabels
-from .model import is_plain_training_pass, unwrapped, why_no_hooks
+from .model import unwrapped
 
 _RNN_LAYER = re.compile(r"(.+)\.l(\d+)")
 Read = Callable[[Tensor], None]
@@ -35,10 +36,10 @@ class LayerOutputs(Quantity):
     switch = "log_hidden_states"
     intervals = ("states",)
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, why_no_hooks: str) -> None:
         super().__init__(setup)
         self._model = unwrapped(setup.parameters.model)[1]
-        self._can_hook = not why_no_hooks(setup.parameters.model)
+        self._can_hook = not why_no_hooks
         self._lengths: list[int] | None = None
         self._reset()
 

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..capture.parameters import Parameters
@@ -21,17 +21,24 @@ from ..training.quantity import Passes
 from ..training.recorder import Recorder
 from ..training.step import Step
 from ..util.messages import logger
+from ..util.protocols import LossScaler
 from ..util.ranks import Ranks, is_distributed
 from .batch_labels import BatchLabels
 from .batch_tracking import BatchTracker
 from .layer_outputs import LayerOutputs
+from .loop_batch import LoopBatch
 from .mistakes import STILL_STEPS, Untrained
-from .model import groups
+from .model import groups, why_hooks_fail
+from .own_clipping import OwnClipping
 from .rnn_calls import RnnStates
 from .sharing import Sharing
+from .unscaling import unscale_once
 from .unsupported import refuse_for_shards
 
-_NEED_A_TRANSLATION_MODEL = ("gradlog_probe_src", "gradlog_probe_tgt", "gradlog_heads")
+_NEED_A_TRANSLATION_MODEL = (
+    *("gradlog_probe_src", "gradlog_probe_tgt", "gradlog_probe_corpus"),
+    "gradlog_heads",
+)
 
 # Each of these is closed at exit, and must know of the others' optimizers and folders.
 _open_recorders: list["LoopRecorder"] = []
@@ -60,7 +67,13 @@ class LoopRecorder:
         default_folder: str,
         first_step: int,
         last_step: int | None = None,
+        why_no_hooks: str = "",
+        is_retry: bool = False,
     ) -> None:
+        """`why_no_hooks` is for a trainer that compiles or replicates the model out of sight.
+
+        A retry takes the place of the run in the folder, where a new run would move that aside.
+        """
         self.is_active = options.active
         if not self.is_active:  # The caller may still want its clipping, which needs steps.
             logger.warning(NOTHING_ON)
@@ -76,15 +89,18 @@ class LoopRecorder:
         self._pid = os.getpid()
         self._hooks = ExitStack()
         self._recorder = Recorder(options, self.parameters, trainer, Ranks(), first_step, last_step)
+        self._is_retry = is_retry
+        self._is_stepping = self._has_explained_losses = False
+        setup, why_no_hooks = self._recorder.setup, why_no_hooks or why_hooks_fail(model)
         self._state_readers: list[RnnStates | LayerOutputs] = []
         if options.log_hidden_states:
-            self._state_readers = [
-                RnnStates(self._recorder.setup),
-                LayerOutputs(self._recorder.setup),
-            ]
+            self._state_readers = [RnnStates(setup), LayerOutputs(setup, why_no_hooks)]
         for quantity in self._state_readers:
             self._recorder.add(quantity)
-        self._tracker = BatchTracker(self.parameters)
+        self._tracker = BatchTracker(self._recorder, why_no_hooks)
+        self._own_clipping = OwnClipping(
+            self._recorder, lambda: None if self._is_stepping else self.next_step
+        )
         self._close_predecessors()
         self._untrained = Untrained(self.parameters)
         self._sharing = Sharing(options.gradlog_dir) if self.is_active else None
@@ -92,6 +108,8 @@ class LoopRecorder:
             self._recorder.join(Ranks(), is_writer=False)
         elif self._sharing.is_first_rank:
             self._open()
+        if self.is_active:
+            self.undo.enter_context(self._own_clipping.listening())
         _open_recorders.append(self)
         atexit.register(self.close)
         self._hook_next_step()
@@ -115,6 +133,8 @@ class LoopRecorder:
 
     def begin_batch(self, labels: BatchLabels) -> None:
         """Call before a forward pass."""
+        if self._is_stepping:  # As in a closure's later evaluations.
+            return
         if self.samples_states:
             for quantity in self._state_readers:
                 quantity.begin_batch(labels)
@@ -132,8 +152,24 @@ class LoopRecorder:
         ranks.add_up([total])
         return float(total) / ranks.size
 
+    def unscale(self, scaler: LossScaler) -> None:
+        """Call just before a step that a loss scaler makes."""
+        if unscale_once(scaler, self.optimizer):
+            self._own_clipping.unscale(scaler.get_scale())
+
+    def renumber(self, step: int) -> None:
+        """Gives the next step the trainer's own number for it, which may be a later one."""
+        if step > self.next_step:
+            self._recorder.schedule.renumber(self.next_step, step)
+            self.next_step = step
+
     @contextmanager
-    def step(self, losses: list[float], loss_scale: float | None) -> Iterator[Step]:
+    def step(
+        self,
+        losses: list[float],
+        loss_scale: float | None,
+        weights_before: dict[str, Tensor] | None = None,
+    ) -> Iterator[Step]:
         """The step's loss is the mean of `losses`. Without a loss scaler, `loss_scale` is None."""
         self._settle_ranks()
         # Neither our own passes nor a closure's later ones are recorded.
@@ -148,15 +184,28 @@ class LoopRecorder:
             loss_scale=loss_scale or 1.0,
         )
         loss_is_bad = not all(map(math.isfinite, losses))
-        passes = Passes(loss_scale is not None, loss_is_bad, batches, shares_must_add_up=True)
-        del batches  # So that the step can free them.
+        passes = Passes(
+            is_scaled=loss_scale is not None,
+            loss_is_bad=loss_is_bad,
+            micro_batches=batches,
+            why_no_batches="the loop does not name its batches; call log_batch(ids=...)",
+            unclipped=self._own_clipping.take(),
+            weights_before=weights_before or {},
+            shares_must_add_up=True,
+        )
+        first_batch, batches = batches[0] if batches else None, []  # So that the step frees them.
         self.next_step += 1
+        self._is_stepping = True
         try:
             with self._recorder.step(row, passes) as step:
+                if first_batch and not self._has_explained_losses:
+                    self.attempt("the batches' samples", partial(self._explain_losses, first_batch))
+                del first_batch
                 yield step
-            if row.step == self._first_step + STILL_STEPS:
+            if row.step >= self._first_step + STILL_STEPS:
                 self._judge_untrained()
         finally:
+            self._is_stepping = False
             self._hook_next_step()
 
     def validated(self, metrics: Mapping[str, float]) -> None:
@@ -176,7 +225,12 @@ class LoopRecorder:
         self._recorder.close()
 
     def _open(self) -> None:
-        self._recorder.open(continues=lambda root: True)
+        self._recorder.open(continues=lambda root: self._is_retry or self._first_step > 1)
+
+    def _explain_losses(self, batch: LoopBatch) -> None:
+        self._has_explained_losses = True
+        if batch.failure and not batch.tokens and self.is_writer:
+            logger.warning("gradlog cannot record each sample's loss, because %s", batch.failure)
 
     def _hook_next_step(self) -> None:
         if self.is_open:
@@ -194,11 +248,14 @@ class LoopRecorder:
                 self._open()
 
     def _judge_untrained(self) -> None:
+        """Only the first call counts."""
+
         def judge() -> None:
             held = {id(p) for recorder in _open_recorders for p in recorder.parameters.held()}
             self._recorder.notice(self._first_step, self._untrained.judge(held))
 
-        self.attempt("the check for untrained weights", judge)
+        if not self._untrained.is_judged:
+            self.attempt("the check for untrained weights", judge)
 
     def _close_predecessors(self) -> None:
         """As when a loop calls `watch` for each epoch, or a notebook's cell is run again."""

@@ -37,11 +37,12 @@ class Untrained:
 
     def __init__(self, parameters: Parameters) -> None:
         self._parameters = parameters
+        self.is_judged = False
         self._before = {name: _look(tensors) for name, tensors in self._suspects().items()}
 
     def judge(self, held_elsewhere: Collection[int]) -> UntrainedParameters:
         """`held_elsewhere` holds the ids of the tensors that other watchers' optimizers have."""
-        before, self._before = self._before, {}
+        before, self._before, self.is_judged = self._before, {}, True
         unchanged = [
             name
             for name, tensors in self._suspects().items()
@@ -128,11 +129,10 @@ class IdleOptimizer:
             logger.warning("gradlog: %s", message)
 
 
-class OwnClipping:
-    """Warns of a loop that clips before the step: its different gradients all have one norm."""
+class HiddenClipping:
+    """Warns of a loop that clips with arithmetic of its own: its gradients all have one norm."""
 
-    def __init__(self, cure: str) -> None:
-        self._cure = cure
+    def __init__(self) -> None:
         self._ceiling = 0.0
         self._seen: set[object] = set()
 
@@ -146,21 +146,20 @@ class OwnClipping:
         if len(self._seen) >= CEILING_STEPS:
             logger.warning(
                 "gradlog: the gradient norm keeps sitting at %.4g, so the loop seems to clip "
-                "before the step, and grad is the clipped gradient. To record the true one, drop "
-                "that call and %s",
+                "with code of its own, and grad is the clipped gradient. To record the true one, "
+                "clip with torch.nn.utils.clip_grad_norm_",
                 self._ceiling,
-                self._cure,
             )
 
 
 def point_to_callback() -> None:
-    """Warns if a trainer is making this step, since it clips where `watch` cannot see."""
+    """Warns if a trainer is making this step, since only the callback sees its batches."""
     callers = {frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None)}
     for module, (trainer, package) in _TRAINERS.items():
         if module in callers:
             logger.warning(
-                "gradlog: watch() is inside %s, where it records clipped gradients and may record "
-                "a wrong loss. Remove it, and give the trainer onmt_gradlog.%s.GradlogCallback",
+                "gradlog: watch() is inside %s, where it cannot see the samples or the loss. "
+                "Remove it, and give the trainer onmt_gradlog.%s.GradlogCallback",
                 trainer,
                 package,
             )

@@ -1,7 +1,5 @@
 """A user's model: what lies under its wrappers, its groups, and its RNNs."""
 
-from pkgutil import resolve_name
-
 import torch
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
@@ -62,7 +60,7 @@ def describe(model: nn.Module) -> Layout:
     return layout
 
 
-def why_no_hooks(model: nn.Module) -> str:
+def why_hooks_fail(model: nn.Module) -> str:
     """Why we must leave the `forward` of its layers alone, or nothing."""
     if _replicates(model):
         return "DataParallel replicates the model"
@@ -74,23 +72,5 @@ def why_no_hooks(model: nn.Module) -> str:
 
 
 def _replicates(model: nn.Module) -> bool:
-    """Its replicas would share one stand-in for `forward`, and so one device's weights."""
+    """Only replicas of such a model run, and those have none of our stand-ins."""
     return any(isinstance(m, DataParallel) and len(m.device_ids) > 1 for m in model.modules())
-
-
-# It is public from torch 2.3 on.
-_is_compiling = getattr(torch.compiler, "is_compiling", None) or resolve_name(
-    "torch._dynamo:is_compiling"
-)
-
-
-def is_plain_training_pass() -> bool:
-    """False without gradients, and inside `torch.func` or a tracer, where we must not interfere."""
-    if _is_compiling():
-        return False
-    is_transformed = torch._C._functorch.peek_interpreter_stack() is not None
-    return torch.is_grad_enabled() and not is_transformed and not torch.jit.is_tracing()
-
-
-def is_in_backward_pass() -> bool:
-    return torch._C._current_graph_task_id() != -1

@@ -12,12 +12,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from ..analysis.micro_batch import RowInput
-from ..measure.values import device_of, start_copy_to_host
+from ..measure.values import device_of, start_copy_to_host, widened
 from ..util.autocast import autocast_state
 from ..util.random_state import random_state
+from ..util.twin import Twin
 
 _PLAIN_VALUES = (Tensor, bool, int, float, str, type(None), torch.dtype, torch.device)
 
@@ -43,7 +44,32 @@ class Output:
     axis: int | None
     # The difference of the last two logits at each position, by which a loss can be matched to it.
     fingerprint: Tensor | None
-    gradient: Tensor | None = None
+    is_kept: bool = True  # Else its gradient is too large, and only the norms of its rows stay.
+    was_used: bool = False  # By the loss.
+    gradient: Tensor | None = None  # This and the next are on their way to the host.
+    _norms: Tensor | None = None
+
+    def receive(self, gradient: Tensor) -> None:
+        """Takes the gradient that the real backward pass sends here."""
+        if self.is_kept and self.gradient is not None:  # The loss has made a second pass.
+            self.gradient = gradient.cpu() + self.gradient
+        elif self.is_kept:
+            self.gradient = start_copy_to_host(gradient)
+        elif self.axis is not None:
+            self._norms = start_copy_to_host(_row_norms(gradient, self.axis))
+        self.was_used = True
+
+    def row_norms(self) -> Tensor | None:
+        if self.gradient is None or self.axis is None:
+            return self._norms
+        return _row_norms(self.gradient, self.axis)
+
+
+def _row_norms(gradient: Tensor, axis: int) -> Tensor:
+    others = [other for other in range(gradient.dim()) if other != axis]
+    if not others:
+        return gradient.abs()
+    return torch.linalg.vector_norm(gradient, dim=others, dtype=widened(gradient.dtype))
 
 
 class RecordedCall:
@@ -58,6 +84,8 @@ class RecordedCall:
         self._values, self._structure = tree_flatten((args, kwargs))
         self._versions = self._current_versions()
         self._values = [v.detach() if isinstance(v, Tensor) else v for v in self._values]
+        self._devices = [v.device if isinstance(v, Tensor) else None for v in self._values]
+        self._was_changed = False
         device = device_of(module)
         self._rewind, self._autocast = random_state(device), autocast_state(device)
 
@@ -73,34 +101,51 @@ class RecordedCall:
                 noted.append((self.outputs[-1], tensor))
         return noted
 
+    def move_inputs_to_host(self) -> None:
+        """Under accumulation, the batches of a whole step would fill the device."""
+        if any(device and device.type != "cpu" for device in self._devices):
+            self._was_changed = self._current_versions() != self._versions
+            self._values = tree_map_only(Tensor, start_copy_to_host, self._values)
+            self._versions = self._current_versions()
+
+    def row_inputs(self) -> list[RowInput]:
+        return [given for value in self._values if (given := self._with_rows(value))]
+
     def obstacle(self) -> str:
         """Why the call cannot be repeated, or nothing."""
         for value in self._values:
             if not isinstance(value, _PLAIN_VALUES):
                 return f"the model was given a {type(value).__name__}, which it might change"
-        if self._current_versions() != self._versions:
+        if self._was_changed or self._current_versions() != self._versions:
             return "the batch was changed in place"
-        if any(output.axis is None and output.gradient is not None for output in self.outputs):
+        if any(output.axis is None and output.was_used for output in self.outputs):
             return "it is not clear which axis of the model's output runs over the rows"
         return ""
 
-    def run_again(self, autocast: bool) -> tuple[list[RowInput], list[Tensor]]:
+    def run_again(self, twin: Twin, autocast: bool) -> tuple[list[RowInput], list[Tensor]]:
         """Returns the inputs that have rows, and the outputs."""
         values, inputs = list(self._values), []
         for place, value in enumerate(values):
             if not isinstance(value, Tensor):
                 continue
-            axis, is_real_valued = self._axes.of(value), value.is_floating_point()
-            is_square_mask = is_real_valued and value.shape == (self._axes.rows, self._axes.rows)
-            if axis is not None and not is_square_mask:
-                value = value.detach().requires_grad_(is_real_valued and value.dim() > 1)
-                inputs.append(RowInput(value, axis))
+            value = value.to(self._devices[place]).detach()
+            if given := self._with_rows(value):
+                value.requires_grad_(value.is_floating_point() and value.dim() > 1)
+                inputs.append(given)
             values[place] = value.clone()  # The model may change it in place.
         args, kwargs = tree_unflatten(values, self._structure)
+        module = twin.of(self.module)
         self._rewind()
         with self._autocast() if autocast else nullcontext():
-            _, outputs = call_for_outputs(self.module, self.module.forward, args, kwargs)
+            _, outputs = call_for_outputs(module, module.forward, args, kwargs)
         return inputs, outputs
+
+    def _with_rows(self, value: object) -> RowInput | None:
+        if not isinstance(value, Tensor) or (axis := self._axes.of(value)) is None:
+            return None
+        is_square = value.shape == (self._axes.rows, self._axes.rows)
+        is_mask = is_square and value.is_floating_point() and value is not self._values[0]
+        return None if is_mask else RowInput(value, axis)
 
     def _current_versions(self) -> list[int]:
         tensors = (value for value in self._values if isinstance(value, Tensor))

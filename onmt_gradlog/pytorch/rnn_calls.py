@@ -20,8 +20,9 @@ from ..util.error_trap import ErrorTrap
 from ..util.globs import matches
 from ..util.intercept import intercept
 from ..util.messages import logger
+from ..util.passes import is_in_backward_pass, is_plain_training_pass
 from .batch_labels import BatchLabels
-from .model import describe, is_in_backward_pass, is_plain_training_pass
+from .model import describe
 
 
 @dataclass

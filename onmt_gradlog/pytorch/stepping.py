@@ -1,31 +1,29 @@
 """Stands in for `optimizer.step`, and for a loss scaler's, with a recorded step."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from types import TracebackType
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
-from ..capture.parameters import Parameters
 from ..errors import NonFiniteGradient
+from ..measure.values import copies_of
 from ..training.step import Step
-from ..util.intercept import intercept
+from ..util.intercept import intercept, intercept_class
 from ..util.protocols import LossScaler
 from ..util.shadow import shadow
+from .loop_recorder import LoopRecorder
 
-# Takes the loss scale if there is a scaler, and a closure's loss if there is a closure.
-RecordedStep = Callable[[float | None, object], AbstractContextManager[Step]]
+# Takes the loss scale if there is a scaler. With a closure, it also takes the closure's loss, and
+# copies of the weights from before the optimizer was called.
+RecordedStep = Callable[[float | None, object, dict[str, Tensor]], AbstractContextManager[Step]]
 
-
-def unscale_once(scaler: LossScaler, optimizer: Optimizer) -> None:
-    try:
-        scaler.unscale_(optimizer)
-    except RuntimeError as error:
-        if "already been called" not in str(error):
-            raise
+# Before torch 2.3 there is only CUDA's.
+_GRAD_SCALER: type = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
 
 
 @contextmanager
@@ -68,88 +66,129 @@ class _Uncompiled:
 class Stepping:
     """Makes each call of the optimizer's `step` a recorded one, and clips inside it."""
 
-    def __init__(
-        self,
-        recorded: RecordedStep,
-        parameters: Parameters,
-        optimizer: Optimizer,
-        scaler: LossScaler | None,
-        max_norm: float,
-        policy: str,
-    ) -> None:
+    def __init__(self, loop: LoopRecorder, recorded: RecordedStep, max_norm: float) -> None:
+        self._loop = loop
         self._recorded = recorded
-        self._optimizer = optimizer
-        self._parameters = parameters
-        self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self._max_norm = max_norm
-        self._policy = policy
-        self._plain_step: Callable[..., object] = optimizer.step
         self._scaled: Step | None = None  # The open step, while the scaler makes it.
+        # Each gradient and its version, as the last step with a closure left them.
+        self._old_gradients: dict[str, tuple[weakref.ref[Tensor], int]] = {}
 
     @contextmanager
-    def attached(self) -> Iterator[None]:
+    def attached(self, scaler: LossScaler | None) -> Iterator[None]:
+        """Any of torch's scalers is found by itself. `scaler` may be of another kind."""
+        optimizer = self._loop.optimizer
         with ExitStack() as undo:
-            undo.enter_context(intercept(self._optimizer, "step", self._step))
+            undo.enter_context(intercept(optimizer, "step", self._step))
             # A scheduler that is made later wraps our step in turn. This takes its wrapper off.
-            undo.enter_context(shadow(self._optimizer, step=self._optimizer.step))
-            if self._scaler is not None:
-                undo.enter_context(intercept(self._scaler, "step", self._scaled_step))
+            undo.enter_context(shadow(optimizer, step=optimizer.step))
+            undo.enter_context(intercept_class(_GRAD_SCALER, "step", self._scaled_step))
+            if scaler is not None and not isinstance(scaler, _GRAD_SCALER):
+                undo.enter_context(intercept_class(type(scaler), "step", self._scaled_step))
             yield
 
-    def _step(
-        self,
-        plain: Callable[..., object],
-        closure: Callable[[], object] | None = None,
-        **kwargs: object,
-    ) -> object:
+    def _step(self, plain: Callable[..., object], *args: object, **kwargs: object) -> object:
         if self._scaled is not None:  # The scaler calls, and the step is open already.
-            return plain(**kwargs) if self._scaled.proceeds else None
-        if closure is not None:
-            return self._closure_step(closure, kwargs)
+            return plain(*args, **kwargs) if self._scaled.proceeds else None
+        if args and callable(args[0]):
+            return self._closure_step(lambda ours: plain(ours, *args[1:], **kwargs), args[0])
+        if callable(closure := kwargs.get("closure")):
+            return self._closure_step(
+                lambda ours: plain(*args, **kwargs | {"closure": ours}), closure
+            )
         with self._open() as step:
-            return plain(**kwargs) if step.proceeds else None
+            return plain(*args, **kwargs) if step.proceeds else None
 
     def _scaled_step(
-        self, plain: Callable[..., object], optimizer: object, *args: object, **kw: object
+        self,
+        plain: Callable[..., object],
+        scaler: LossScaler,
+        optimizer: object,
+        *args: object,
+        **kwargs: object,
     ) -> object:
         """We stand in for the scaler, since on an overflow it never calls the optimizer."""
-        if optimizer is not self._optimizer or self._scaler is None:
-            return plain(optimizer, *args, **kw)
-        unscale_once(self._scaler, optimizer)
-        with self._open(self._scaler.get_scale()) as step, shadow(self, _scaled=step):
+        scaler_step = partial(plain, scaler, optimizer, *args, **kwargs)
+        if optimizer is not self._loop.optimizer or not scaler.is_enabled():
+            return scaler_step()
+        self._loop.unscale(scaler)
+        with self._open(scaler.get_scale()) as step, shadow(self, _scaled=step):
             # Accelerate calls the optimizer's own `step`, past ours.
             skipped = [] if step.proceeds else self._held()
             with without_gradients(skipped):
-                return plain(optimizer, *args, **kw)
+                return scaler_step()
 
     @torch.compiler.disable
-    def _closure_step(self, closure: Callable[[], object], kwargs: dict[str, object]) -> object:
-        with torch.enable_grad():
-            pending = [closure()]
-        loss = pending[0]
-        with self._open(None, loss) as step:
+    def _closure_step(
+        self, plain: Callable[[Callable[[], object]], object], closure: Callable[[], object]
+    ) -> object:
+        """Only the optimizer calls the closure. We open the step as soon as it has a gradient.
 
-            def evaluate() -> object:
-                if pending:  # The first evaluation is done, read and edited.
-                    return pending.pop()
-                again = closure()
-                if not step.revisit():
-                    raise _Abandoned
+        That is at once if the loop has made a backward pass itself, as it does for SAM.
+        """
+        step: Step | None = None
+        losses: list[object] = []
+
+        def begin(loss: object) -> None:
+            nonlocal step
+            step = until_end.enter_context(self._ready_to_update(None, loss, before))
+            if not step.proceeds:
+                raise _Abandoned
+
+        def evaluate(*args: object, **kwargs: object) -> object:
+            losses.append(closure(*args, **kwargs))
+            if step is None:
+                begin(losses[0])
+            elif step.revisit():
                 self._clip(step)
-                return again
+            else:
+                raise _Abandoned
+            return losses[-1]
 
-            if step.proceeds:
-                with self._undone_if_not_finite():
-                    loss = self._plain_step(evaluate, **kwargs)
-        return loss
+        before = self._copy_weights()
+        try:
+            with ExitStack() as until_end, self._undone_if_not_finite(before):
+                if self._has_new_gradients():
+                    begin(None)
+                return plain(evaluate)
+            return losses[0] if losses else None
+        finally:
+            gradients = self._loop.parameters.gradients().items()
+            self._old_gradients = {name: (weakref.ref(g), g._version) for name, g in gradients}
+
+    def _has_new_gradients(self) -> bool:
+        for name, gradient in self._loop.parameters.gradients().items():
+            old, version = self._old_gradients.get(name, (lambda: None, 0))
+            is_old = old() is gradient and version == gradient._version
+            if not is_old and gradient.to_dense().any():
+                return True
+        return False
+
+    def _copy_weights(self) -> dict[str, Tensor]:
+        loop, options = self._loop, self._loop.options
+        copies: dict[str, Tensor] = {}
+
+        def copy_them() -> None:
+            weights = loop.parameters.weights()
+            held = loop.parameters.optimized
+            names = [name for name in loop.parameters.movable() if name in held]
+            # Before the first pass, we cannot know how much of the device it will need.
+            tensors = copies_of([weights[name] for name in names], on_host=not loop.has_stepped)
+            copies.update(zip(names, tensors, strict=True))
+
+        if options.gradlog_on_nonfinite != "continue" or options.log_updates:
+            loop.attempt("the weights before a closure", copy_them)
+        return copies
 
     @torch.compiler.disable
-    def _open(self, loss_scale: float | None = None, loss: object = None) -> _Uncompiled:
-        return _Uncompiled(self._ready_to_update(loss_scale, loss))
+    def _open(self, loss_scale: float | None = None) -> _Uncompiled:
+        return _Uncompiled(self._ready_to_update(loss_scale, None, {}))
 
     @contextmanager
-    def _ready_to_update(self, loss_scale: float | None, loss: object) -> Iterator[Step]:
-        with self._recorded(loss_scale, loss) as step:
+    def _ready_to_update(
+        self, loss_scale: float | None, loss: object, weights_before: dict[str, Tensor]
+    ) -> Iterator[Step]:
+        with self._recorded(loss_scale, loss, weights_before) as step:
             if step.proceeds:
                 self._clip(step)
                 step.consume()
@@ -160,23 +199,21 @@ class Stepping:
             step.clip(self._held(), self._max_norm)
 
     def _held(self) -> list[Tensor]:
-        return list(self._parameters.optimized.values())
+        return list(self._loop.parameters.optimized.values())
 
     @contextmanager
-    def _undone_if_not_finite(self) -> Iterator[None]:
+    def _undone_if_not_finite(self, before: Mapping[str, Tensor]) -> Iterator[None]:
         """L-BFGS has moved the weights and its state by the time an evaluation goes bad."""
-        optimizer, policy = self._optimizer, self._policy
-        weights, state = [], {}
-        if policy != "continue":
-            weights = [(param, param.detach().clone()) for param in self._held()]
-        if policy == "skip":
+        optimizer, state = self._loop.optimizer, None
+        if self._loop.options.gradlog_on_nonfinite == "skip":
             state = {param: copy.deepcopy(kept) for param, kept in optimizer.state.items()}
         try:
             yield
         except (_Abandoned, NonFiniteGradient) as error:
-            for param, before in weights:
-                param.detach().copy_(before)
-            if policy == "skip":
+            weights = self._loop.parameters.weights()
+            for name, values in before.items():
+                weights[name].detach().copy_(values)
+            if state is not None:
                 optimizer.state.clear()
                 optimizer.state.update(state)
             if isinstance(error, NonFiniteGradient):

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..training.step import Step
 from ..util.protocols import LossScaler
 from .loop_recorder import LoopRecorder
-from .stepping import unscale_once, without_gradients
+from .stepping import without_gradients
 
 
 class TrainerStep:
@@ -31,7 +31,7 @@ class TrainerStep:
     def begin(self, losses: list[float]) -> Step:
         """Call after the last backward pass. The step's loss is the mean of `losses`."""
         if self._scaler:
-            unscale_once(self._scaler, self._loop.optimizer)
+            self._loop.unscale(self._scaler)
         self._step = self._until_end.enter_context(self._loop.step(losses, self.loss_scale))
         return self._step
 

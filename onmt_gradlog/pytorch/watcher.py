@@ -15,7 +15,7 @@ from ..training.step import Step
 from ..util.protocols import LossScaler
 from .batch_labels import checked_labels
 from .loop_recorder import LoopRecorder, loop_options
-from .mistakes import IdleOptimizer, OwnClipping, point_to_callback
+from .mistakes import HiddenClipping, IdleOptimizer, point_to_callback
 from .model import describe_loop
 from .stepping import Stepping
 from .unsupported import refuse_wrappers
@@ -44,8 +44,8 @@ def watch(
     Args:
         model: Any module. Its `nn.LSTM`, `nn.GRU`, `nn.RNN` and their cells give the states.
         optimizer: The one whose steps are recorded. It may have been prepared by Accelerate.
-        scaler: Your `GradScaler`, if you use one.
-        max_grad_norm: Pass this instead of clipping, so that `grad` is read before the clipping.
+        scaler: Your loss scaler. A `GradScaler` of torch is found without this.
+        max_grad_norm: Clips each step, after any edits. The loop may also clip by itself.
         start_step: The number of the next step. Over 1, it continues the run in the folder.
         **options: Those of `onmt-train-gradlog`, except the probes and `gradlog_heads`.
 
@@ -97,14 +97,12 @@ class Watcher(ContextDecorator):
         trainer = _trainer_info(model, optimizer, max_norm)
         self._loop = loop = LoopRecorder(model, optimizer, trainer, options, "gradlog", first_step)
         self._losses: list[float] = []
-        self._own_clipping = OwnClipping("pass max_grad_norm to watch")
+        self._hidden_clipping = HiddenClipping()
         self._idle = IdleOptimizer(optimizer)
         if loop.is_active:
             loop.undo.enter_context(self._idle.attached())
         if loop.is_active or max_norm > 0:
-            policy = loop.options.gradlog_on_nonfinite
-            stepping = Stepping(self._step, loop.parameters, optimizer, scaler, max_norm, policy)
-            loop.undo.enter_context(stepping.attached())
+            loop.undo.enter_context(Stepping(loop, self._step, max_norm).attached(scaler))
         else:
             loop.close()
 
@@ -127,8 +125,7 @@ class Watcher(ContextDecorator):
             tokens: A list of strings for each row. Without `lengths`, it must hold no padding.
             lengths: The number of real tokens at the start of each row.
             ids: The number of each row's sample, such as its index in the dataset. With these,
-                findings name samples. For that, and to check the model's wiring, gradlog now and
-                then calls the model once more on the same batch.
+                findings name samples, and the model's wiring is checked.
         """
         if tokens is None and lengths is None and ids is None:
             raise UsageError("log_batch() needs tokens, lengths or ids")
@@ -158,7 +155,9 @@ class Watcher(ContextDecorator):
         return f"<Watcher of {str(loop.folder)!r}, {state}>"
 
     @contextmanager
-    def _step(self, loss_scale: float | None, closure_loss: object) -> Iterator[Step]:
+    def _step(
+        self, loss_scale: float | None, closure_loss: object, weights_before: dict[str, Tensor]
+    ) -> Iterator[Step]:
         losses, self._losses = self._losses, []
         if not losses and isinstance(closure_loss, Tensor) and closure_loss.numel() == 1:
             losses = [_scalar(closure_loss)]
@@ -166,10 +165,10 @@ class Watcher(ContextDecorator):
         if not self._loop.has_stepped:
             point_to_callback()
         try:
-            with self._loop.step(losses, loss_scale) as step:
+            with self._loop.step(losses, loss_scale, weights_before) as step:
                 yield step
             if self._loop.is_writer:
-                self._own_clipping.after_step(step.row, step.norms)
+                self._hidden_clipping.after_step(step.row, step.norms)
         finally:
             self._losses.clear()  # Those of a closure's later evaluations.
 

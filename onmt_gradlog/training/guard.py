@@ -1,6 +1,6 @@
 """Finds gradients that are not finite, and decides what becomes of such a step."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -38,10 +38,10 @@ def _plain_norm(tensor: Tensor) -> tuple[float, int]:
     return float(torch.linalg.vector_norm(values[is_finite])), int((~is_finite).sum())
 
 
-def norms_of_all_shards(of_this_rank: Norms, ranks: Ranks) -> Norms:
-    sums = np.array([of_this_rank.values**2, of_this_rank.nonfinite])
+def norms_of_all_shards(of_this_rank: Sequence[Norms], ranks: Ranks) -> list[Norms]:
+    sums = np.array([[norms.values**2, norms.nonfinite] for norms in of_this_rank])
     ranks.add_up([torch.from_numpy(sums)])
-    return Norms(np.sqrt(sums[0]), sums[1])
+    return [Norms(np.sqrt(squares), nonfinite) for squares, nonfinite in sums]
 
 
 def bad_values(tensors: Mapping[str, Tensor], found: Norms | None = None) -> dict[str, int]:

@@ -8,6 +8,7 @@ from typing import ClassVar, NamedTuple
 from numpy import ndarray
 from torch import Tensor
 
+from ..analysis.experiments import Experiments
 from ..analysis.micro_batch import MicroBatch
 from ..capture.parameters import Parameters
 from ..datatypes.measurements import Kind, Measurement
@@ -37,6 +38,18 @@ class Setup:
     requests: set[type] = field(default_factory=set)
     ranks: Ranks = field(default_factory=Ranks)
 
+    @property
+    def experiments(self) -> Experiments:
+        return Experiments(self.options.gradlog_replay)
+
+
+class Unclipped(NamedTuple):
+    """The gradients as they were before the loop clipped them by itself."""
+
+    names: list[str]
+    norms: Norms
+    tensors: dict[str, Tensor]  # Copies. It is empty at a step that needs only the norms.
+
 
 @dataclass
 class Passes:
@@ -45,6 +58,10 @@ class Passes:
     is_scaled: bool = False  # A loss scaler is at work.
     loss_is_bad: bool = False
     micro_batches: Sequence[MicroBatch] = ()
+    why_no_batches: str = "the step had no batch that could be read"
+    unclipped: Unclipped | None = None
+    # Copies of the weights, if the optimizer may have moved them before it had a gradient.
+    weights_before: dict[str, Tensor] = field(default_factory=dict)
     # True where a replay infers each row's part of the loss, so that only an exact one counts.
     shares_must_add_up: bool = False
 
@@ -97,6 +114,7 @@ class Quantity:
 
     name: ClassVar[str]  # For messages.
     kinds: ClassVar[tuple[Kind, ...]] = ()  # The tables that it fills, with their columns.
+    facts: ClassVar[tuple[type, ...]] = ()  # What else it supplies to the rules.
     switch: ClassVar[str | None] = None  # The option that turns it on. None means any.
     intervals: ClassVar[tuple[Interval, ...]] = ()  # None of them means every step.
 

@@ -38,6 +38,7 @@ from .forecast import Forecast
 from .guard import Guard
 from .measuring import Measuring
 from .quantities import QUANTITIES
+from .quantities.wiring_check import WiringCheck
 from .quantity import Passes, Quantity, Setup
 from .schedule import Schedule
 from .selected_parameters import SelectedParameters
@@ -78,9 +79,12 @@ class Recorder:
         self.setup = Setup(options, parameters, selected, self.schedule, self._run.requests, ranks)
         for quantity in QUANTITIES:
             self.add(quantity(self.setup))
+        self._wiring = WiringCheck(self.setup)
+        self.add(self._wiring)
         self._tools = StepTools(
             parameters,
             ranks,
+            self.setup.experiments,
             self.schedule,
             Guard(options.gradlog_on_nonfinite, options.gradlog_max_skips),
             self.edits,
@@ -95,6 +99,11 @@ class Recorder:
     def is_writer(self) -> bool:
         return self._destination.is_writer
 
+    @property
+    def wiring(self) -> WiringCheck | None:
+        """The check that looks into an adapter's real passes, on the rank that records."""
+        return self._wiring if self._destination.is_recording else None
+
     def add(self, quantity: Quantity) -> None:
         """Records a quantity too, if its switch is on. An adapter adds those that only it has."""
         if quantity.switch is None or getattr(self.options, quantity.switch):
@@ -106,13 +115,13 @@ class Recorder:
         self._destination.is_writer = is_writer
 
     def open(self, continues: Callable[[Path], bool], tensorboard_dir: str | None = None) -> None:
-        """On the writing rank. A resume asks `continues` about the run that is in the folder."""
+        """On the writing rank. `continues` says whether a run that is in the folder goes on."""
         options, first_step = self.options, self.schedule.first_step
         writer = RunWriter(
             options.gradlog_dir,
             first_step,
             self._about(),
-            continues=lambda root: first_step > 1 and continues(root),
+            continues=continues,
             max_bytes=options.gradlog_max_gb * 1e9,
             tensorboard_dir=tensorboard_dir,
         )

@@ -28,23 +28,36 @@ class Schedule:
             "tensors": options.gradlog_tensor_every,
             "states": (options.gradlog_state_every or 0) if options.log_hidden_states else 0,
         }
-        self._postponed_to, self._postponed = 0, Due()
+        self._moved: dict[int, Due] = {}  # For the steps that take the samples of others.
 
     def due(self, step: int) -> Due:
         options = self._options
         if not options.gradlog_start <= step <= (options.gradlog_stop or step):
             return Due()
-        fires = [
-            length > 0 and (step % length == 0 or step == self.first_step)
-            for length in self._lengths.values()
-        ]
-        if step == self._postponed_to:
-            fires = [now or earlier for now, earlier in zip(fires, self._postponed, strict=True)]
-        return Due(*fires)
+        if step in self._moved:
+            return self._moved[step]
+        return Due(
+            *(
+                length > 0 and (step % length == 0 or step == self.first_step)
+                for length in self._lengths.values()
+            )
+        )
 
     def postpone(self, step: int) -> None:
         """The next step takes the sample of this one, which a loss scaler skips."""
-        self._postponed_to, self._postponed = step + 1, self.due(step)
+        self._moved = {step + 1: self._due_in(range(step, step + 2))}
+
+    def renumber(self, expected: int, actual: int) -> None:
+        """A trainer may skip numbers, as Lightning does for the steps of its other optimizers.
+
+        The hooks for the expected step are in place already, so the samples of the numbers
+        that were passed over go to the step after it.
+        """
+        owed = self._due_in(range(expected + 1, actual + 2))
+        self._moved = {actual: self.due(expected), actual + 1: owed}
+
+    def _due_in(self, steps: range) -> Due:
+        return Due(*map(any, zip(*map(self.due, steps), strict=True)))
 
     def count(self, interval: Interval, last_step: int) -> int:
         """How often an interval fires in this launch, if that ends at `last_step`."""

@@ -9,15 +9,17 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.nn.utils import clip_grad_norm_
 
-from ..analysis.replay import Replay, check_shares
+from ..analysis.experiments import Experiments
+from ..analysis.replay import Replay
 from ..capture.parameters import Parameters
 from ..datatypes.rows import StepRow
 from ..diagnose.evidence import Evidence
 from ..diagnose.facts import Action, Alarm, Fault, NonFiniteStep, StepFacts
 from ..edits.pipeline import Pipeline
 from ..errors import NonFiniteGradient
+from ..measure.summaries import Norms
 from ..util.messages import describe_error
-from ..util.ranks import Ranks
+from ..util.ranks import Ranks, is_distributed
 from ..util.shards import local
 from .destination import Destination
 from .diagnosis import Diagnosis
@@ -37,6 +39,7 @@ class StepTools:
 
     parameters: Parameters
     ranks: Ranks
+    experiments: Experiments
     schedule: Schedule
     guard: Guard
     edits: Pipeline
@@ -61,12 +64,16 @@ class Step:
     def __enter__(self) -> Step:
         tools, context = self._tools, self._context
         tools.measuring.begin(context)
+        present, unclipped = context.gradients, self._passes.unclipped
+        if unclipped:
+            context.gradients, context.norms = unclipped.tensors or present, unclipped.norms
         self._emit("read_gradients")
-        fault = self._inspect()
+        fault = self._inspect(present)
         if fault.is_overflow:  # Its numbers say nothing of the model.
             tools.schedule.postpone(self.row.step)
             tools.measuring.drop_sample(context)
         self._emit("on_gradients")
+        context.gradients = present
         if not fault.bad_values:
             tools.edits.stage_history(context.gradients)
             fault = self._edit(context.gradients) or fault
@@ -122,25 +129,32 @@ class Step:
     def _emit(self, event: str) -> None:
         self._tools.measuring.emit(event, self._context)
 
-    def _inspect(self) -> Fault:
-        """The ranks have the same gradients, but each has its own loss, and only one the rules."""
+    def _inspect(self, present: Mapping[str, Tensor]) -> Fault:
+        """The ranks have the same gradients, but each has its own loss, and only one the rules.
+
+        `present` are those that the optimizer will get. The loop may have clipped them already.
+        """
         tools, context, row = self._tools, self._context, self.row
-        norms = context.norms or checked_norms(context.gradients)
+        norms = context.norms or checked_norms(present)
+        present_norms = checked_norms(present) if self._passes.unclipped else norms
         if tools.parameters.is_sharded:
-            norms = norms_of_all_shards(norms, tools.ranks)
+            norms, present_norms = norms_of_all_shards([norms, present_norms], tools.ranks)
         context.norms = norms
-        self.norms = dict(zip(context.gradients, norms.values.tolist(), strict=True))
-        bad: Mapping[str, int] = bad_values(context.gradients, norms)
+        self.norms = dict(zip(present, norms.values.tolist(), strict=True))
+        bad: Mapping[str, int] = bad_values(present, present_norms)
         wants_replay = False
-        if not bad:
+        if bad:
+            bad = bad_values(present, norms) or bad  # Clipping spreads a NaN to all of them.
+        else:
             row.grad_norm = math.hypot(*self.norms.values())
+            row.clip_factor = _clip_factor(norms, present_norms)
             wants_replay = bool(self.norms) and tools.diagnosis.wants_replay(row)
         is_bad, loss_is_bad, wants_replay = tools.ranks.any(
             bool(bad), self._passes.loss_is_bad, wants_replay
         )
         if is_bad:
             bad = self._on_any_rank(bad)
-        elif wants_replay and (evidence := self._shares()):
+        elif wants_replay and (evidence := self._shares(present)):
             context.observations.append(evidence)
         return Fault(bad, is_bad and self._passes.is_scaled, loss_is_bad)
 
@@ -161,7 +175,7 @@ class Step:
         tools, row = self._tools, self.row
         action, alarm = tools.guard.judge(row, fault)
         if alarm:
-            evidence = None if fault.edits else self._first_to_go_bad(fault)
+            evidence = None if fault.edits else self._first_to_go_bad(fault, action)
             event = NonFiniteStep(row, fault, action, alarm, tools.guard.skips, evidence)
             tools.diagnosis.on_event(row.step, event)
         self.proceeds = action is Action.UPDATE
@@ -184,39 +198,38 @@ class Step:
             return f"{name} has a non-finite gradient"
         return f"{name} was the first to go bad"
 
-    def _shares(self) -> Evidence | None:
-        gradients = self._context.gradients
+    def _shares(self, gradients: Mapping[str, Tensor]) -> Evidence | None:
         parameters = [self._tools.parameters.tensors[name] for name in gradients]
+        direction = list(gradients.values()), self.row.grad_norm, self.row.clip_factor
         return self._replay(
-            lambda replay: replay.shares(parameters, list(gradients.values()), self.row.grad_norm),
-            then=lambda evidence: check_shares(evidence, self._passes.shares_must_add_up),
+            lambda replay: replay.shares(parameters, *direction),
+            lambda evidence: evidence.settle_shares(self._passes.shares_must_add_up),
         )
 
-    def _first_to_go_bad(self, fault: Fault) -> Evidence | None:
+    def _first_to_go_bad(self, fault: Fault, action: Action) -> Evidence | None:
         # With a bad loss to explain, the scale would only add overflows of its own.
         scale = 1.0 if fault.loss_is_bad else self.row.loss_scale
-        return self._replay(lambda replay: replay.fault(scale))
+        run_is_over = action is Action.STOP and not is_distributed()
+        return self._replay(lambda replay: replay.fault(scale, run_is_over), Evidence.settle_faults)
 
     def _replay(
-        self,
-        question: Callable[[Replay], Evidence],
-        then: Callable[[Evidence], None] = lambda evidence: None,
+        self, question: Callable[[Replay], Evidence], settle: Callable[[Evidence], None]
     ) -> Evidence | None:
         """Every rank replays its own micro-batches. Whatever fails, each must still answer."""
         answer = None
         try:
             if self._passes.micro_batches:
-                answer = question(Replay(self._tools.parameters.model, self._passes.micro_batches))
+                answer = question(Replay(self._tools.experiments, self._passes.micro_batches))
         except Exception as error:
-            answer = _failed_replay(error)
+            answer = Evidence(why_not_replayed=describe_error(error))
         answers = self._tools.ranks.gather(answer)
         if not any(answers):
             return None
         try:
             evidence = Evidence.of_all_ranks([answer or Evidence() for answer in answers])
-            then(evidence)
+            settle(evidence)
         except Exception as error:
-            return _failed_replay(error)
+            return Evidence(why_not_replayed=describe_error(error))
         return evidence
 
     def _finish(self) -> None:
@@ -234,10 +247,13 @@ class Step:
             tools.boundary.attempt("the size of the record", tools.forecast.log_once)
         # Let go of the gradients and the batches, so that the trainer can free them.
         context.gradients, context.updates, context.observations = {}, None, []
-        self._passes.micro_batches = ()
+        self._passes.micro_batches, self._passes.unclipped = (), None
+        self._passes.weights_before = {}
         tools.ranks.wait_for_all()
 
 
-def _failed_replay(error: Exception) -> Evidence:
-    caveat = f"The step could not be replayed ({describe_error(error)})."
-    return Evidence(caveats=[caveat], failed=True)
+def _clip_factor(before: Norms, after: Norms) -> float:
+    """What the loop's own clipping has multiplied the norm by."""
+    if before is after or not before.total or math.isclose(after.total, before.total, rel_tol=1e-6):
+        return 1.0
+    return min(1.0, after.total / before.total)

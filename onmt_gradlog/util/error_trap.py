@@ -36,6 +36,27 @@ class ErrorTrap:
 
         return trapped
 
+    def around(
+        self,
+        after: Callable[..., object],
+        before: Callable[..., tuple[object, ...]] | None = None,
+    ) -> Callable[..., object]:
+        """A wrapper for `intercept` that only looks, and calls the plain method exactly once.
+
+        `after` gets its result and then its arguments. `before` may exchange the positional ones.
+        """
+
+        def trapped(plain: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+            given = args
+            with self.catching():
+                given = before(*args) if before else args
+            result = plain(*given, **kwargs)
+            with self.catching():
+                after(result, *given, **kwargs)
+            return result
+
+        return trapped
+
     def stand_in(
         self, ours: Callable[P, T], plain: Callable[P, T], device: torch.device
     ) -> Callable[P, T]:

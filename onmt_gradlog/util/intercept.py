@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from weakref import WeakKeyDictionary
 
 Method = Callable[..., object]
@@ -86,8 +86,8 @@ def _restore(attributes: dict[str, object], name: str, value: object) -> None:
         attributes[name] = value
 
 
-# `copy` and `pickle` look for these on the object itself, before they look at its class.
-_COPIERS = ("__reduce_ex__", "__deepcopy__")
+# `copy`, `pickle` and `DataParallel` look for these on the object, before they look at its class.
+_COPIERS = ("__reduce_ex__", "__deepcopy__", "_replicate_for_data_parallel")
 
 
 class _CleanCopier:
@@ -122,8 +122,8 @@ def _guard_copies(target: object) -> None:
 @contextmanager
 def intercept_class(cls: type, name: str, wrapper: Method) -> Iterator[None]:
     """For objects that we cannot get hold of. It calls `wrapper(plain_function, instance, ...)`."""
-    plain = vars(cls)[name]
-    link = _Link(wrapper, plain)
+    plain = getattr(cls, name)
+    link = _Link(wrapper, vars(cls).get(name, _ABSENT))
 
     @functools.wraps(plain)
     def function(*args: object, **kwargs: object) -> object:
@@ -137,5 +137,13 @@ def intercept_class(cls: type, name: str, wrapper: Method) -> Iterator[None]:
         yield
     finally:
         link.wrapper = None
-        while (outermost := _links.get(vars(cls)[name])) and outermost.wrapper is None:
-            setattr(cls, name, outermost.replaced)
+        while (outermost := _link_in(cls, name)) and outermost.wrapper is None:
+            if outermost.replaced is _ABSENT:  # The class had inherited the method.
+                delattr(cls, name)
+            else:
+                setattr(cls, name, outermost.replaced)
+
+
+def _link_in(cls: type, name: str) -> _Link | None:
+    function = vars(cls).get(name)
+    return _links.get(function) if isinstance(function, FunctionType) else None

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from onmt_gradlog import open_run, score, trace
+from onmt_gradlog import GradlogError, open_run, score, trace
 from tests.support import slow
 from tests.support.plant import (
     TWO_RANKS,
@@ -266,3 +266,45 @@ def test_every_origin_points_at_the_text_that_was_trained(project, workers, rank
             seen.append(sentence.origin)
     assert len(seen) > len(set(seen)) > 15  # The corpora have wrapped round.
     assert {corpus for corpus, _ in seen} == set(pairs)
+
+
+def tagged(source_tag):
+    files = {"path_src": "train.src", "path_tgt": "train.tgt", "transforms": ["prefix", "suffix"]}
+    return files | {
+        "src_prefix": source_tag,
+        "tgt_prefix": "A",
+        "src_suffix": "j",
+        "tgt_suffix": "J",
+    }
+
+
+def test_a_models_tags_are_added_once(project):
+    project.write("probe.src", "b c\na b c j\n")
+    project.write("probe.tgt", "B C\nA B C J\n")
+    project.train(data={"one": tagged("a")}, log_hidden_states=True, **PROBES)
+    lines = project.lines("probe")
+    for sentences in (trace(project.path(), *lines).sentences, project.run().sentences(1, "probe")):
+        assert [sentence.text for sentence in sentences] == ["a b c j => A B C J </s>"] * 2
+    scores = score(project.path(), *lines)
+    assert scores["tokens"].tolist() == [5, 5] and scores["loss"].nunique() == 1
+
+
+def test_where_the_corpora_have_different_tags_the_user_is_asked(project):
+    data = {"one": tagged("a"), "two": tagged("e")}
+    project.train(data=data)
+
+    def source(line, **keys):
+        return " ".join(trace(project.path(), [line], **keys).sentences[0].src)
+
+    assert source("b c", corpus="two") == source("e b c j") == "e b c j"
+    with pytest.raises(GradlogError, match="with corpus: one, two"):
+        source("b c")
+    with pytest.raises(GradlogError, match="has no corpus three"):
+        source("b c", corpus="three")
+    words = ["trace", "-model", project.path(), "-src", "probe.src", "-output", "out"]
+    assert project.command(*words, expect=2).lines("with -corpus: one, two")
+    project.command(*words, "-corpus", "one")
+    keys = {"data": data, "log_hidden_states": True, **PROBES}
+    assert project.train(expect=2, **keys).lines("with gradlog_probe_corpus")
+    project.train(gradlog_probe_corpus="two", **keys)
+    assert project.run().sentences(1, "probe")[0].src[0] == "e"

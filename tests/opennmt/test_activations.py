@@ -108,7 +108,13 @@ def test_a_trace_gives_each_checkpoints_distance_from_the_first(project):
     assert rows[2].split()[1:] == [f"{run.steps()['loss'][2]:.4g}", f"{distance(''):.4g}"]
 
 
-@pytest.mark.parametrize("model", ["mean", "cnn", "bilstm-bridge", "copy"])
+@pytest.mark.parametrize("model", ["mean", "cnn", "bilstm-bridge"])
 def test_models_that_are_sound_pass_the_checks_of_their_wiring(project, model):
     result = project.train(log_gradients=True, train_steps=2, **MODELS[model])
     assert project.run().findings() == [] and not result.lines("cannot check")
+
+
+def test_the_copy_attention_of_release_3_is_seen_to_mix_its_rows(project):
+    project.train(log_gradients=True, train_steps=2, **MODELS["copy"])
+    finding = project.run().findings()[0]
+    assert finding.rule == "rows_mixed" and "CopyGenerator" in finding.message

@@ -277,7 +277,7 @@ def test_no_failure_in_explaining_a_fault_changes_what_is_done(project, breaks_t
     project.stock(**keys, train_steps=2)
     project.assert_same_weights(step=2)
     run = project.run()
-    assert ("could not be replayed" in run.findings()[0].message) == breaks_the_replay
+    assert ("was not replayed" in run.findings()[0].message) == breaks_the_replay
     assert all((" ".join(s.src), " ".join(s.tgt[:-1])) in project.pairs for s in run.sentences(2))
 
 

@@ -15,6 +15,7 @@ from tests.support.plant import (
     TWO_RANKS,
     gradient_hook,
     loss_scaler,
+    nan_output,
     needs_cpu_scaler,
     on_rank,
     one_nan,
@@ -120,14 +121,10 @@ def test_a_rank_that_dies_fails_the_parent(project):
 @needs_cpu_scaler
 def test_a_bad_loss_on_another_rank_is_found_under_a_scaler(project):
     def spoil(trainer):
-        def at_step_2(module, args, output):
-            return output * float("nan") if trainer.optim.training_step == 2 else output
+        nan_output(trainer.model.generator, lambda: trainer.optim.training_step == 2)
 
-        trainer.model.generator.register_forward_hook(at_step_2)
-
-    project.train(
-        **TWO_RANKS, log_gradients=True, prepare=two_ranks(loss_scaler(8.0), on_rank(1, spoil))
-    )
+    keys = {**TWO_RANKS, "log_gradients": True, "gradlog_replay": True}
+    project.train(prepare=two_ranks(loss_scaler(8.0), on_rank(1, spoil)), **keys)
     run = project.run()
     (finding,) = run.findings()
     assert (finding.rule, finding.step, finding.name) == ("nonfinite", 2, "generator")

@@ -14,6 +14,7 @@ from tests.support.plant import (
     on_far_device,
     on_trainer,
     one_nan,
+    spike_at_step_2,
     the_far_device,
     together,
 )
@@ -71,8 +72,7 @@ def test_a_resume_across_devices_keeps_the_edits_state(project, order):
 
 
 def test_a_stop_and_a_spike_are_replayed_there(project):
-    spike = gradient_hook("generator.bias", [2], lambda grad: grad * 1e5)
-    planted = on_trainer(spike, gradient_hook("generator.bias", [3], one_nan))
+    planted = together(spike_at_step_2, on_trainer(gradient_hook("generator.bias", [3], one_nan)))
     project.train(
         log_gradients=True, **TRANSFORMER, prepare=together(on_far_device, planted), expect=3
     )
@@ -81,6 +81,7 @@ def test_a_stop_and_a_spike_are_replayed_there(project):
         "spike",
         pytest.approx(1, abs=1e-3),
     )
+    assert "not replayed" not in first.message
     assert "every module's forward and backward output was finite" in second.message
     assert all(weight.isfinite().all() for weight in project.weights(step=2).values())
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.plant import loss_scaler, needs_cpu_scaler, on_trainer, real_fp16
+from tests.support.plant import loss_scaler, nan_output, needs_cpu_scaler, on_trainer, real_fp16
 from tests.support.project import MODELS
 from tests.support.workspace import PROBES, SWITCHES
 
@@ -38,16 +38,14 @@ def test_an_overflow_passes_its_sample_on_and_training_is_stocks(project, model)
 
 def nan_loss_every(period):
     def change(trainer):
-        def spoil(module, args, output):
-            return output * float("nan") if trainer.optim.training_step % period == 0 else output
-
-        trainer.model.decoder.attn.linear_out.register_forward_hook(spoil)
+        layer = trainer.model.decoder.attn.linear_out
+        nan_output(layer, lambda: trainer.optim.training_step % period == 0)
 
     return change
 
 
 def test_a_nan_loss_is_no_overflow(project):
-    keys = {"log_gradients": True, "optim": "adam", "learning_rate": 0.01}
+    keys = {"log_gradients": True, "gradlog_replay": True, "optim": "adam", "learning_rate": 0.01}
     project.train(prepare=on_trainer(real_fp16(8.0), nan_loss_every(3)), train_steps=10, **keys)
     run = project.run()
     (finding,) = run.findings()

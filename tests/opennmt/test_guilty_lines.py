@@ -130,9 +130,15 @@ def test_a_garbage_line_is_first_and_the_run_is_still_stocks(project):
 
 
 def test_an_even_spread_points_to_the_optimizer(project):
+    project.train(log_gradients=True, prepare=spike_at_step_2, batch_size=32)
+    assert "points to the optimizer" in project.run().findings()[0].message
+
+
+def test_a_jump_that_the_lines_do_not_add_up_to_gets_no_cause(project):
     planted = on_trainer(gradient_hook("generator.bias", [2], lambda grad: grad * 1e4))
     project.train(log_gradients=True, prepare=planted, batch_size=32)
-    assert "points to the optimizer" in project.run().findings()[0].message
+    message = project.run().findings()[0].message
+    assert "no evidence of the cause" in message and "add up to 0%" in message
 
 
 @pytest.mark.parametrize("units", [slice(None), slice(1)], ids=["all-units", "one-unit"])
@@ -214,15 +220,15 @@ def test_a_replay_without_enough_memory_takes_fewer_rows(project, model):
     # The copy attention of 3.x mixes rows too, though only a little in an untrained model.
     tolerance = 1e-3 if model == "copy" and VERSION >= (3,) else 1e-4
     assert found == pytest.approx(expected, abs=tolerance)
-    assert "a few rows at a time" in project.run().findings()[0].message
+    assert any("a few rows at a time" in f.message for f in project.run().findings())
 
 
 def test_without_a_replay_no_cause_is_claimed(project):
     project.train(log_gradients=True, prepare=together(spike_at_step_2, memory_for(0)))
     (finding,) = project.run().findings()
-    assert "could not be replayed (OutOfMemoryError" in finding.message
+    assert "was not replayed (memory was too short)" in finding.message
     assert "no evidence of the cause" in finding.message
-    assert (finding.lines, "learning_rate" in finding.message) == ([], False)
+    assert "of the step's loss" in finding.message and "learning_rate" not in finding.message
 
 
 def test_a_document_is_named_by_its_range_of_lines(project):

@@ -279,5 +279,4 @@ def test_no_hook_is_there_on_other_steps_or_in_validation(project):
     keys = STATES | {"gradlog_state_every": 3}
     result = project.train(**keys, valid_steps=2, prepare=on_trainer(note_hooks))
     seen = list(dict.fromkeys(line[7:] for line in result.lines("HOOKED")))
-    # The pass in eval mode at step 1 is the check of the wiring.
-    assert seen == ["1 True True", "1 False False", "2 True False", "3 False False", "3 True True"]
+    assert seen == ["1 True True", "2 True False", "3 False False", "3 True True"]

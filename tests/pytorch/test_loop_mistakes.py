@@ -32,12 +32,13 @@ def test_what_is_no_optimizer(model, options, optimizer, cure):
 
 
 @pytest.mark.parametrize("clips", [False, True])
-def test_a_loop_that_clips_by_itself_is_told_once(model, options, caplog, clips):
+def test_a_loop_that_clips_with_its_own_arithmetic_is_told_once(model, options, caplog, clips):
     optimizer = sgd(model)
     with watch(model, optimizer, **options):
         for _ in range(20):
-            step(model)
-            nn.utils.clip_grad_norm_(model.parameters(), 0.1 if clips else 100)
+            norm = step(model)
+            for parameter in model.parameters():
+                parameter.grad *= 0.1 / norm if clips else 1
             optimizer.step()
     assert caplog.text.count("keeps sitting at 0.1,") == caplog.text.count("keeps sitting") == clips
 

@@ -39,11 +39,13 @@ def spike_at_step_2(monkeypatch):
     monkeypatch.setattr(spike.Level, "is_jump", lambda level, value: len(level._recent) == 1)
 
 
-def train(model, folder=None, words=WORDS, penalty=0.0):
+def train(model, folder=None, words=WORDS, penalty=0.0, replay=True, smoothing=0.0):
     """Four steps of two micro-batches. Returns each sample's gradient at step 2, and its loss."""
     torch.manual_seed(1)
     optimizer, gradients, losses = torch.optim.Adam(model.parameters(), 0.01), {}, {}
-    with watch(model, optimizer, log_all=bool(folder), gradlog_dir=folder) as watcher:
+    options = {"log_all": bool(folder), "gradlog_dir": folder, "gradlog_replay": replay}
+    criterion = nn.CrossEntropyLoss(reduction="sum", label_smoothing=smoothing)
+    with watch(model, optimizer, **options) as watcher:
         for step, batches in enumerate(torch.randperm(40).view(4, 2, 5), 1):
             optimizer.zero_grad()
             for ids in batches:
@@ -52,19 +54,25 @@ def train(model, folder=None, words=WORDS, penalty=0.0):
                 for number, row in zip(ids.tolist(), logits, strict=True):
                     losses[number] = cross_entropy(row, TAGS[number]).item()
                     if step == 2 and not folder:
-                        summed = cross_entropy(row, TAGS[number], reduction="sum")
+                        summed = criterion(row, TAGS[number])
                         gradients[number] = slow.flat_gradient(summed, model)
-                loss = cross_entropy(logits.flatten(0, 1), TAGS[ids].flatten(), reduction="sum")
+                loss = criterion(logits.flatten(0, 1), TAGS[ids].flatten())
                 (loss + penalty * model.tag.weight.square().sum()).backward()
                 watcher.log_loss(loss)
             optimizer.step()
     return gradients, losses
 
 
-def test_losses_and_shares_equal_those_of_single_samples(model, tmp_path, spike_at_step_2):
+@pytest.mark.core
+@pytest.mark.parametrize("smoothing", [0.0, 0.2])
+@pytest.mark.parametrize("kept_bytes", [10**6, 600, 0], ids=["small", "mixed", "large"])
+def test_losses_and_shares_equal_those_of_single_samples(
+    model, tmp_path, spike_at_step_2, monkeypatch, kept_bytes, smoothing
+):
+    monkeypatch.setattr(batch_tracking, "MOST_BYTES", kept_bytes)
     twin = copy.deepcopy(model)
-    train(model, tmp_path / "run")
-    gradients, losses = train(twin)
+    train(model, tmp_path / "run", smoothing=smoothing)
+    gradients, losses = train(twin, smoothing=smoothing)
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), atol=0, rtol=0)
     run = open_run(tmp_path / "run")
     lines = run.lines()
@@ -75,17 +83,36 @@ def test_losses_and_shares_equal_those_of_single_samples(model, tmp_path, spike_
     assert found == pytest.approx(slow.shares(gradients), abs=1e-5)
 
 
-def test_past_the_bound_on_memory_no_sample_is_named(model, tmp_path, spike_at_step_2, monkeypatch):
-    monkeypatch.setattr(batch_tracking, "MOST_BYTES", 600)
-    train(model, tmp_path / "run")
+@pytest.mark.parametrize(
+    ("keys", "reason"),
+    [({"replay": "auto"}, "run Tagger a second time"), ({"penalty": 5}, "add up")],
+)
+def test_without_an_exact_replay_the_shares_are_of_the_loss(
+    model, tmp_path, spike_at_step_2, keys, reason
+):
+    _, losses = train(model, tmp_path / "run", **keys)
     (finding,) = open_run(tmp_path / "run").findings()
-    assert finding.lines == [] and "MB that gradlog keeps" in finding.message
+    found = {number: share for _, number, share in finding.lines}
+    summed = {number: losses[number] * int((TAGS[number] >= 0).sum()) for number in found}
+    expected = {number: loss / sum(summed.values()) for number, loss in summed.items()}
+    assert len(found) == 10 and found == pytest.approx(expected, rel=1e-4)
+    assert reason in finding.message and "of the step's loss" in finding.message
 
 
-def test_shares_that_do_not_add_up_name_no_sample(model, tmp_path, spike_at_step_2):
-    train(model, tmp_path / "run", penalty=5)
-    (finding,) = open_run(tmp_path / "run").findings()
-    assert finding.lines == [] and "add up" in finding.message
+@pytest.mark.parametrize("kept_bytes", [10**6, 0], ids=["small", "large"])
+def test_a_bad_sample_of_a_regression_is_named_without_a_replay(tmp_path, monkeypatch, kept_bytes):
+    monkeypatch.setattr(batch_tracking, "MOST_BYTES", kept_bytes)
+    torch.manual_seed(0)
+    model, features, targets = nn.Linear(4, 2), torch.randn(100, 4), torch.randn(100, 2)
+    targets[73] = 1e4
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+    with watch(model, optimizer, log_all=True, gradlog_replay=False, gradlog_dir=tmp_path) as loop:
+        for ids in torch.arange(100).view(10, 10):
+            loop.log_batch(ids=ids)
+            optimizer.zero_grad()
+            (model(features[ids]) - targets[ids]).square().mean().backward()
+            optimizer.step()
+    assert "because of sample 73" in open_run(tmp_path).verdict()
 
 
 def test_a_nan_names_its_sample_and_the_first_module(model, tmp_path):

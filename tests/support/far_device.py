@@ -4,6 +4,7 @@ It takes every "not the CPU" branch, refuses an operation that mixes devices, an
 and waits. It cannot show cuDNN, CUDA's autocast or NCCL.
 """
 
+import weakref
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -19,6 +20,55 @@ _MAY_MIX |= {aten._pack_padded_sequence, aten._pack_padded_sequence_backward}
 _WAITS = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.bincount, aten.equal}
 
 
+_COUNTING = []
+
+
+class Memory:
+    """Counts the live bytes on the device, and answers as `torch.cuda` does."""
+
+    def __init__(self, cap):
+        self.cap, self.live, self.peak = cap or 1 << 40, 0, 0
+        self._known = set()
+
+    def allocate(self, storage):
+        key, size = storage._cdata, storage.nbytes()
+        if key not in self._known:
+            if self.live + size > self.cap:
+                raise torch.cuda.OutOfMemoryError("The stand-in device is out of memory")
+            self._known.add(key)
+            self.live += size
+            self.peak = max(self.peak, self.live)
+            weakref.finalize(storage, self._free, key, size)
+
+    def _free(self, key, size):
+        self._known.remove(key)
+        self.live -= size
+
+    def mem_get_info(self, device):
+        return self.cap - self.live, self.cap
+
+    def memory_allocated(self, device):
+        return self.live
+
+    memory_reserved = memory_allocated
+
+    def max_memory_allocated(self, device):
+        return self.peak
+
+    def get_rng_state(self, device=None):
+        return torch.zeros(1)  # Its random numbers are the host's.
+
+
+@contextmanager
+def counted_memory(cap=None):
+    _COUNTING.append(Memory(cap))
+    try:
+        with patch.object(torch, "meta", _COUNTING[-1], create=True):
+            yield _COUNTING[-1]
+    finally:
+        _COUNTING.pop()
+
+
 class Far(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
@@ -26,6 +76,8 @@ class Far(torch.Tensor):
         form = {"strides": held.stride(), "storage_offset": held.storage_offset()}
         self = cls._make_wrapper_subclass(cls, held.shape, **form, dtype=held.dtype, device=DEVICE)
         self.held = held
+        for memory in _COUNTING:
+            memory.allocate(held.untyped_storage())
         return self
 
     @classmethod

@@ -4,13 +4,16 @@ import multiprocessing
 import os
 import sys
 import uuid
+from types import MethodType
 
 import pytest
 import torch
 from torch import distributed
 
+from onmt_gradlog.analysis import experiments
 from onmt_gradlog.diagnose import evidence
 from onmt_gradlog.diagnose.rules import spike
+from onmt_gradlog.training.quantities.update_margin import UpdateTrial
 from tests.support.far_device import DEVICE, far_device
 
 needs_cpu_scaler = pytest.mark.skipif(
@@ -63,10 +66,38 @@ def gradient_hook(name, steps, spoil):
     return change
 
 
+def nan_output(module, when):
+    """Makes the fault a part of the module itself, so that a twin has it too."""
+    plain = type(module).forward
+
+    def forward(self, *args):
+        return plain(self, *args) * (float("nan") if when() else 1)
+
+    module.forward = MethodType(forward, module)
+
+
 def spike_at_step_2():
     """A `prepare` function. It leaves the gradient alone, and has every line listed."""
     evidence.NAMED_LINES = 100
     spike.Level.is_jump = lambda level, value: len(level._recent) == 1
+
+
+def force_experiments(replace):
+    """Has step 2 replayed, and a trial of larger updates made at step 3.
+
+    `replace` works like `setattr`. Returns a list that gains each twin of a whole model.
+    """
+    twins = []
+
+    class Noted(experiments.Twin):
+        def __init__(self, model):
+            super().__init__(model)
+            twins.append(type(model))
+
+    replace(experiments, "Twin", Noted)
+    replace(spike.Level, "is_jump", lambda level, value: len(level._recent) == 1)
+    replace(UpdateTrial, "is_due", lambda trial, step, due: step == 3)
+    return twins
 
 
 def one_nan(tensor):

@@ -1,6 +1,9 @@
 """The callback in Hugging Face's own `Trainer`, with tiny random models."""
 
+import gc
 import math
+import weakref
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -127,6 +130,76 @@ def test_a_resume_continues_the_folder(tmp_path):
     assert run.steps().equals(steps) and run.lines().equals(lines)
 
 
+def test_a_resume_records_the_rate_that_is_in_force(tmp_path):
+    keys = {"save_strategy": "steps", "save_steps": 2}
+    run_once(tmp_path, {"log_gradients": True}, **keys)
+    run_once(tmp_path, {"log_gradients": True}, resume="out/checkpoint-2", learning_rate=5, **keys)
+    assert open_run(tmp_path / "out/gradlog").info["config"]["learning_rate"] == 0.01
+
+
+def has_room_for(rows):
+    def before(trainer):
+        def fail(model, args, inputs, outputs):
+            if len(inputs["input_ids"]) > rows:
+                raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
+
+        trainer.model.register_forward_hook(fail, with_kwargs=True)
+
+    return before
+
+
+def test_after_an_error_the_model_and_the_folder_are_free_again(tmp_path):
+    def try_twice():
+        trainer = new_trainer({"log_all": True})
+        has_room_for(2)(trainer)
+        model, callbacks = weakref.ref(trainer.model), trainer.callback_handler.callbacks
+        with suppress(torch.cuda.OutOfMemoryError):
+            trainer.train()
+        del trainer
+        gc.collect()
+        assert model() is None and callbacks
+        train({"log_all": True}, per_device_train_batch_size=2)
+
+    on_ranks(try_twice, tmp_path)
+    assert len(open_run(tmp_path / "out/gradlog").steps()) == 4
+
+
+def test_a_search_for_the_batch_size_leaves_one_folder(tmp_path):
+    run_once(tmp_path, {"log_all": True}, before=has_room_for(2), auto_find_batch_size=True)
+    (folder,) = (tmp_path / "out").glob("gradlog*")
+    assert len(open_run(folder).steps()) == 4 and open_run(folder).findings() == []
+
+
+def test_the_loss_is_true_where_the_accelerator_divides_it(tmp_path):
+    """As it does under transformers 4.45 and 4.46."""
+
+    def as_in_old_releases(trainer):
+        accelerator = trainer.accelerator
+        accelerator.gradient_accumulation_steps = 4
+        accelerator.backward = lambda loss: type(accelerator).backward(accelerator, loss * 4)
+
+    _, history = run_once(tmp_path, None)
+    run_once(tmp_path, {"log_gradients": True}, before=as_in_old_releases)
+    losses = open_run(tmp_path / "out/gradlog").steps()["loss"].tolist()
+    assert losses == pytest.approx([e["loss"] for e in history if "loss" in e], rel=2e-4)
+
+
+def test_label_smoothing_keeps_each_samples_loss(tmp_path):
+    run_once(tmp_path, {"log_gradients": True, "gradlog_dir": "plain"}, max_steps=1, kind="causal")
+    run_once(
+        tmp_path, {"log_gradients": True}, max_steps=1, kind="causal", label_smoothing_factor=0.2
+    )
+    smoothed, plain = (open_run(tmp_path / name).lines() for name in ("out/gradlog", "plain"))
+    assert smoothed["loss"].tolist() == pytest.approx(plain["loss"].tolist(), rel=1e-5)
+    assert smoothed["tokens"].tolist() == plain["tokens"].tolist() and plain["tokens"].all()
+
+
+def test_a_compiled_model_says_why_it_has_no_losses_of_samples(tmp_path):
+    keys = {"torch_compile": True, "torch_compile_backend": "eager", "max_steps": 1}
+    _, log = on_ranks(partial(train, {"log_all": True}, kind="causal", **keys), tmp_path)
+    assert len(log.lines("cannot record each sample's loss, because the model is compiled")) == 1
+
+
 def nan_at_step_2(trainer):
     def spoil(gradient):
         is_last_rank = trainer.args.process_index == trainer.args.world_size - 1
@@ -205,7 +278,10 @@ def test_watch_inside_the_trainer_points_to_the_callback(tmp_path):
     def watch_it(trainer):
         watch(trainer.model, trainer.create_optimizer(), log_gradients=True)
 
-    _, log = on_ranks(partial(train, None, before=watch_it), tmp_path)
+    ((_, history),), log = on_ranks(partial(train, None, before=watch_it), tmp_path)
+    logged = [entry["grad_norm"] for entry in history if "grad_norm" in entry]
+    norms = open_run(tmp_path / "gradlog").steps()["grad_norm"].tolist()
+    assert norms == pytest.approx(logged, rel=2e-4) and min(norms) > 0.5
     assert len(log.lines("onmt_gradlog.huggingface.GradlogCallback")) == 1
 
 

@@ -1,5 +1,7 @@
 """The callback in Lightning's own `Trainer`."""
 
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -167,3 +169,87 @@ def test_fsdp_1_is_refused_by_name():
 
     with pytest.raises(GradlogError, match="FSDP 1"):
         GradlogCallback(log_all=True).setup(Trainer(), None, "fit")
+
+
+class SkipsSome(Regression):
+    def training_step(self, batch, index):
+        return None if index in (1, 2) else super().training_step(batch)
+
+    def on_before_optimizer_step(self, optimizer):
+        pass
+
+
+@pytest.mark.parametrize("has_scaler", [False, True])
+def test_a_step_without_a_loss_keeps_lightnings_numbers(tmp_path, has_scaler):
+    keys = {"module": SkipsSome, "accumulate_grad_batches": 1, "has_scaler": has_scaler}
+    weights, _ = run_once(tmp_path, {"log_all": True}, **keys)
+    torch.testing.assert_close(weights, run_once(tmp_path, None, **keys)[0], atol=0, rtol=0)
+    assert open_run(tmp_path / "out/gradlog").steps()["step"].tolist() == [1, 4, 5, 6]
+
+
+class Adversarial(Regression):
+    def __init__(self):
+        super().__init__()
+        self.critic, self.automatic_optimization = nn.Linear(4, 1), False
+
+    def training_step(self, batch):
+        for optimizer, sign in zip(self.optimizers(), (1, -1), strict=True):
+            optimizer.zero_grad()
+            self.manual_backward(sign * self.critic(self.net(batch[0])).mean())
+            if sign == 1:
+                norm = torch.cat([p.grad.flatten() for p in self.net.parameters()]).norm().item()
+                self.seen["norms"].append((self.global_step + 1, pytest.approx(norm, rel=1e-5)))
+                self.clip_gradients(optimizer, 0.01, "norm")
+            optimizer.step()
+
+    def on_before_optimizer_step(self, optimizer):
+        pass
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(part.parameters(), 0.1) for part in (self.net, self.critic)]
+
+
+def test_a_gan_that_clips_by_hand_and_resumes(tmp_path):
+    keys = {"module": Adversarial, "accumulate_grad_batches": 1, "gradient_clip_val": None}
+    options = {"log_all": True, "gradlog_every": 4}
+    _, first = run_once(tmp_path, options, max_steps=6, **keys)
+    _, second = run_once(tmp_path, options, max_steps=14, resume="last.ckpt", **keys)
+    run = open_run(tmp_path / "out/gradlog")
+    steps = run.steps()
+    assert list(zip(steps["step"], steps["grad_norm"], strict=True)) == [
+        *first["norms"],
+        *second["norms"],
+    ]
+    applied = run.scalars("applied_grad", "model", "norm")
+    assert applied["step"].tolist() == [1, 5, 7, 9, 13]
+    assert applied["value"].tolist() == pytest.approx([0.01] * 5, rel=1e-3)
+
+
+PROGRAM = """
+import sys
+if sys.argv[1] == "alone":
+    sys.modules["lightning"] = None
+import torch
+from onmt_gradlog.lightning import GradlogCallback
+import pytorch_lightning as pl
+
+class Module(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Linear(2, 1)
+
+    def training_step(self, batch):
+        return self.net(batch).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+trainer = pl.Trainer(max_steps=3, logger=False, callbacks=[GradlogCallback(log_all=True)])
+trainer.fit(Module(), torch.utils.data.DataLoader(torch.randn(12, 2), 4))
+"""
+
+
+@pytest.mark.parametrize("installed", ["alone", "beside lightning"])
+def test_the_package_pytorch_lightning_works_too(tmp_path, installed):
+    subprocess.run([sys.executable, "-c", PROGRAM, installed], cwd=tmp_path, check=True)
+    assert len(open_run(tmp_path / "gradlog").lines()) == 12

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ...datatypes.rows import Finding
-from ..facts import StepFacts, Wiring
+from ..facts import OnLaterTargets, StepFacts
 from ..rule import Rule
 
 
@@ -17,8 +17,8 @@ class FutureLeak(Rule):
     SMALLEST_RATIO = 1e-6  # With a causal mask, the ratio is exactly 0.
 
     def after_step(self, facts: StepFacts) -> Iterator[Finding]:
-        ratio = (facts.get(Wiring) or Wiring()).on_later_targets
-        if ratio is not None and ratio > self.SMALLEST_RATIO:
+        ratio = (facts.get(OnLaterTargets) or OnLaterTargets(0)).share
+        if ratio > self.SMALLEST_RATIO:
             cure = self.advice.copy_attention_fault() or (
                 "Give the decoder's self-attention a causal mask, and make no RNN or convolution "
                 "over the target look ahead."

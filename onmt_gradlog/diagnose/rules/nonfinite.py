@@ -124,7 +124,7 @@ class NonFinite(Rule):
                 facts.append(replayed)
             else:
                 name, facts = evidence.culprit, [replayed, *facts]
-        elif evidence and fault.bad_values and not evidence.failed:
+        elif evidence and fault.bad_values and not evidence.why_not_replayed:
             facts.append(
                 "In a replay every module's forward and backward output was finite, so the fault "
                 "is in the gradient of these parameters themselves, in a hook on them, or in a "

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ...datatypes.rows import Finding
-from ..facts import StepFacts, Wiring
+from ..facts import OnSourceOrder, StepFacts
 from ..rule import Rule
 
 
@@ -17,8 +17,10 @@ class OrderIgnored(Rule):
     LARGEST_RATIO = 2e-4  # Rounding gives about 1e-5, and positions 0.1 or more.
 
     def after_step(self, facts: StepFacts) -> Iterator[Finding]:
-        ratio = (facts.get(Wiring) or Wiring()).on_source_order
-        if ratio is None or ratio > self.LARGEST_RATIO or self._has_relative_positions():
+        found = facts.get(OnSourceOrder)
+        if found is None or found.ratio > self.LARGEST_RATIO:
+            return
+        if found.has_positions or self._has_relative_positions():
             return
         if self.advice.has("position_encoding_type") and not self._position_type():
             key, cure = "position_encoding_type", "Set position_encoding_type, which is now null."

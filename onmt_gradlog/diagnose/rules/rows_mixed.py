@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ...datatypes.rows import Finding
-from ..facts import StepFacts, Wiring
+from ..facts import OnOtherRows, StepFacts
 from ..rule import Rule
 
 
@@ -17,8 +17,8 @@ class RowsMixed(Rule):
     SMALLEST_RATIO = 1e-4  # In a sound model, the ratio is exactly 0.
 
     def after_step(self, facts: StepFacts) -> Iterator[Finding]:
-        ratio, noun = (facts.get(Wiring) or Wiring()).on_other_rows, self.run.terms.row
-        if ratio is None or ratio <= self.SMALLEST_RATIO:
+        ratio, noun = (facts.get(OnOtherRows) or OnOtherRows(0)).share, self.run.terms.row
+        if ratio <= self.SMALLEST_RATIO:
             return
         cure = self.advice.copy_attention_fault() or (
             "Check batch_first in every RNN and attention layer, any view() that should be a "

@@ -103,7 +103,7 @@ class Spike(Rule):
             jumps.append(f"The loss jumped to {row.loss:.3g} from a recent {loss_level:.3g}.")
         cause, explanation = self._cause(evidence, leaders)
         listing = self.run.names.listing(
-            "The largest shares of this step's gradient", evidence.suspects
+            f"The largest shares of this step's {evidence.shares_of}", evidence.suspects
         )
         yield self.finding(
             step,
@@ -159,15 +159,15 @@ class Spike(Rule):
     def _cause(self, evidence: Evidence, leaders: Sequence[Suspect]) -> tuple[str, str]:
         """Returns the end of the summary, and the explanation with its advice."""
         noun, count = self.run.terms.row, len(evidence.suspects)
-        if count < 3:
+        # A batch of wrong pairs has no line that stands out, just as after too large a step.
+        stands_out = bool(leaders) and evidence.loss_stands_out(leaders)
+        if count < 3 or (evidence.shares_of == "loss" and not stands_out):
             return "", (
                 f"There is no evidence of the cause: it can be a bad {noun} in this batch, or a "
                 "step that was too large."
             )
         rate = ", which points to a learning rate that is too high"
         cure = f"If the loss stays up, {self.advice.smaller_steps()}."
-        # A batch of wrong pairs has no line that stands out, just as after too large a step.
-        stands_out = bool(leaders) and evidence.loss_stands_out(leaders)
         if self.run.first_finding("misaligned") and not stands_out:
             return "", (
                 "No single line explains it. Pairs that are out of step can cause such a jump, so "
@@ -180,7 +180,7 @@ class Spike(Rule):
             )
         verb = "holds" if len(leaders) == 1 else "hold"
         share = sum(leader.share for leader in leaders)
-        held = f"{len(leaders)} of {count:,} {noun}s {verb} {share:.0%} of the gradient"
+        held = f"{len(leaders)} of {count:,} {noun}s {verb} {share:.0%} of the {evidence.shares_of}"
         if not stands_out and not leaders[0].tokens:
             return "", (
                 f"{held}. Their own losses are unknown, so the cause can be bad data or a step "

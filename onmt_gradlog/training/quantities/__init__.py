@@ -10,7 +10,6 @@ from .training_lines import TrainingLines
 from .uncleared_gradients import ClearingCheck
 from .update_margin import UpdateTrial
 from .updates import Updates
-from .wiring_check import WiringCheck
 
 # Each event reaches them in this order, so one may use what an earlier one has left in the step.
 QUANTITIES: tuple[type[Quantity], ...] = (
@@ -18,7 +17,6 @@ QUANTITIES: tuple[type[Quantity], ...] = (
     Gradients,
     Updates,
     Cosines,
-    WiringCheck,
     SourceCheck,
     UpdateTrial,
     ClearingCheck,

@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 
 import numpy as np
-import torch
 from numpy import ndarray
 from torch import Tensor
 
 from ...datatypes.measurements import GRAD, UPDATE, Kind
 from ...measure.statistics import dots
-from ...measure.values import buffers_like, dense
+from ...measure.values import buffers_like, copy_into
 from ..quantity import Outputs, Quantity, Setup, StepContext
 from ..schedule import Due
 
@@ -43,9 +42,11 @@ class Cosines(Quantity):
         if not needs_copy or list(self._copies) != list(gradients):
             self._copies = {}
         if needs_copy:
-            tensors = dense(gradients.values())
-            self._copies = self._copies or dict(zip(gradients, buffers_like(tensors), strict=True))
-            torch._foreach_copy_(list(self._copies.values()), tensors)
+            tensors = list(gradients.values())
+            # On the host, since the copy lasts through the next pass, which needs the room.
+            buffers = list(self._copies.values()) or buffers_like(tensors, on_host=True)
+            copy_into(buffers, tensors)
+            self._copies = dict(zip(gradients, buffers, strict=True))
             self._copied_at = number
         return ()
 

@@ -49,6 +49,8 @@ class Gradients(Quantity):
     def before_update(self, step: StepContext) -> Outputs:
         if self.setup.options.gradlog_edits or self.setup.parameters.is_sharded:
             return ()
+        if step.passes.unclipped:
+            return ()
         if GRAD.name in self._names and step.is_healthy:
             self._ledger = ClipLedger.where_worthwhile(step.gradients)
         return ()

@@ -1,13 +1,14 @@
 """An experiment that tells a learning rate which is too low from other reasons for a stall."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-
 import torch
 from torch import Tensor
 
+from ...analysis.micro_batch import MicroBatch
 from ...analysis.wrong_sources import summed_losses
-from ...diagnose.facts import UpdateMargin
+from ...diagnose.facts import Missing, UpdateMargin
+from ...errors import CannotRun
+from ...measure.values import copies_of
+from ...util.twin import Twin
 from ..quantity import Outputs, Quantity, Setup, StepContext
 from ..schedule import Due
 
@@ -18,6 +19,7 @@ class UpdateTrial(Quantity):
     """Tries a step's update at several sizes, on that step's own batch. A rule must ask for it."""
 
     name = "the trial of larger updates"
+    facts = (UpdateMargin,)
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -28,22 +30,38 @@ class UpdateTrial(Quantity):
 
     def before_update(self, step: StepContext) -> Outputs:
         self._before = []
-        if step.is_healthy:
-            self.setup.requests.discard(UpdateMargin)
-            first = step.passes.micro_batches[:1]
-            if any(one.can_run_again and len(one.lines().target_ids) for one in first):
-                self._before = [weight.detach().clone() for weight in self._weights()]
-        return ()
+        if not step.is_healthy:
+            return
+        self.setup.requests.discard(UpdateMargin)
+        try:
+            if not step.passes.micro_batches:
+                raise CannotRun(step.passes.why_no_batches)
+            if not len(step.passes.micro_batches[0].lines().target_ids):
+                raise CannotRun("the loss was not seen to be a cross-entropy")
+            self.setup.experiments.require(step.passes.micro_batches[0])
+        except CannotRun as error:
+            yield Missing.because(UpdateMargin, error)
+        else:
+            self._before = copies_of(self._weights())
 
     def after_update(self, step: StepContext) -> Outputs:
         before, self._before = self._before, []
-        if not before:
-            return
+        if before:
+            try:
+                micro_batch = step.passes.micro_batches[0]
+                with self.setup.experiments.twin(micro_batch) as twin:
+                    margin = self._margin(twin, micro_batch, before)
+            except CannotRun as error:
+                yield Missing.because(UpdateMargin, error)
+            else:
+                yield UpdateMargin(margin)
 
+    def _margin(self, twin: Twin, micro_batch: MicroBatch, before: list[Tensor]) -> float:
         def loss_at(factor: float) -> float:
-            with _moved(self._weights(), before, factor):
-                model = self.setup.parameters.model
-                return float(summed_losses(model, step.passes.micro_batches[0]).sum())
+            for weight, start in zip(self._weights(), before, strict=True):
+                if (moved := twin.of(weight)) is not weight:
+                    moved.data = torch.lerp(start.to(weight), weight.detach(), factor)
+            return float(summed_losses(twin, micro_batch).sum())
 
         # An update that is too small to measure must not count as harmful, for its rounding.
         start, margin = loss_at(0) * (1 + 1e-4), 0.0
@@ -51,20 +69,7 @@ class UpdateTrial(Quantity):
             if not loss_at(factor) <= start:
                 break
             margin = factor
-        yield UpdateMargin(margin)
+        return margin
 
     def _weights(self) -> list[Tensor]:
         return [p for p in self.setup.parameters.optimized.values() if p.requires_grad]
-
-
-@contextmanager
-def _moved(weights: Sequence[Tensor], before: Sequence[Tensor], factor: float) -> Iterator[None]:
-    """Each parameter points to other values for a while. Its true ones are never written to."""
-    true_values = [weight.data for weight in weights]
-    try:
-        for weight, start in zip(weights, before, strict=True):
-            weight.data = torch.lerp(start, weight.data, factor)
-        yield
-    finally:
-        for weight, values in zip(weights, true_values, strict=True):
-            weight.data = values

@@ -4,17 +4,22 @@ import math
 from collections.abc import Mapping
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ...datatypes.measurements import UPDATE, WEIGHT
-from ...measure.statistics import copy_and_summarize, summarize_change
-from ...measure.values import buffers_like
+from ...measure.statistics import copy_and_summarize, summarize, summarize_change
+from ...measure.summaries import Summaries, of_zeros
+from ...measure.values import buffers_like, widened
 from ..quantity import Outputs, Quantity, Setup, StepContext
 from ..schedule import Interval
 
 
 class Updates(Quantity):
-    """Copies the weights before the step, and subtracts that copy after it."""
+    """Copies the weights before the step, and subtracts that copy after it.
+
+    No optimizer moves a frozen weight, so that needs no copy. Under LoRA, nearly all are frozen.
+    """
 
     name = "updates"
     kinds = (WEIGHT, UPDATE)
@@ -23,7 +28,7 @@ class Updates(Quantity):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self._copies: list[Tensor] = []
+        self._copies: dict[str, Tensor] = {}
         self._form_of_copies: list[object] = []
         self._has_updated = False  # A step that stops the run has no `before_update`.
 
@@ -39,30 +44,40 @@ class Updates(Quantity):
         return ()
 
     def before_update(self, step: StepContext) -> Outputs:
-        weights = self.setup.parameters.weights()
-        tensors = list(weights.values())
-        copies = self._buffers_for(tensors)
-        step.summaries[WEIGHT.name] = copy_and_summarize(tensors, copies, step.due.histograms)
+        parameters, bins = self.setup.parameters, step.due.histograms
+        weights = parameters.weights() | step.passes.weights_before
+        movable = {name: weights[name] for name in parameters.movable()}
+        self._make_buffers(movable, on_host=bool(step.passes.weights_before))
+        frozen = [weight for name, weight in weights.items() if name not in movable]
+        step.summaries[WEIGHT.name] = self._in_order(
+            copy_and_summarize(list(movable.values()), list(self._copies.values()), bins),
+            summarize(frozen, bins) if frozen else None,
+        )
         if step.due.tensors:
             yield self.setup.selected.whole_tensors(WEIGHT, weights)
 
     def after_update(self, step: StepContext) -> Outputs:
-        weights, copies, next_step = (
-            self.setup.parameters.weights(),
-            self._copies,
-            step.row.step + 1,
-        )
-        # Reuse the buffer if the next step is sampled too: allocating it costs more than filling.
-        if not self.is_due(next_step, self.setup.schedule.due(next_step)):
-            self._copies = []
+        weights, copies, bins = self.setup.parameters.weights(), self._copies, step.due.histograms
         keep = step.due.tensors or self.setup.options.gradlog_cosines
-        tensors = list(weights.values())
-        step.summaries[UPDATE.name] = summarize_change(tensors, copies, step.due.histograms, keep)
+        frozen = {name: weight for name, weight in weights.items() if name not in copies}
+        sizes = [weight.numel() * (1 + weight.is_complex()) for weight in frozen.values()]
+        try:
+            step.summaries[UPDATE.name] = self._in_order(
+                summarize_change([weights[n] for n in copies], list(copies.values()), bins, keep),
+                of_zeros(np.array(sizes), bins) if frozen else None,
+            )
+        finally:
+            if not self._reuses_buffers(step.row.step + 1):
+                self._copies = {}
         self._has_updated = True
         if keep:
-            step.updates = dict(zip(weights, copies, strict=True))
-        if step.updates and step.due.tensors:
-            yield self.setup.selected.whole_tensors(UPDATE, step.updates)
+            step.updates = copies
+        if step.due.tensors:
+            zeros = {
+                name: torch.zeros((), dtype=widened(weight.dtype)).expand(weight.shape)
+                for name, weight in frozen.items()
+            }
+            yield self.setup.selected.whole_tensors(UPDATE, copies | zeros)
 
     def measurements(self, step: StepContext) -> Outputs:
         if not self._has_updated:
@@ -83,9 +98,21 @@ class Updates(Quantity):
             step.overview["update_ratio"] = update.values("ratio", "group").get("model", math.nan)
         yield update
 
-    def _buffers_for(self, tensors: list[Tensor]) -> list[Tensor]:
-        form: list[object] = [(tensor.shape, tensor.device, tensor.dtype) for tensor in tensors]
+    def _reuses_buffers(self, next_step: int) -> bool:
+        """Allocating costs more than filling. But the next pass needs all of a GPU's memory."""
+        is_on_host = all(copy.is_cpu for copy in self._copies.values())
+        return is_on_host and self.is_due(next_step, self.setup.schedule.due(next_step))
+
+    def _make_buffers(self, weights: Mapping[str, Tensor], on_host: bool) -> None:
+        form: list[object] = [(name, w.shape, w.device, w.dtype) for name, w in weights.items()]
         if form != self._form_of_copies or not self._copies:
-            self._copies = []  # Frees the old ones before the new ones are made.
-            self._copies, self._form_of_copies = buffers_like(tensors), form
-        return self._copies
+            self._copies = {}  # Frees the old ones before the new ones are made.
+            buffers = buffers_like(list(weights.values()), on_host)
+            self._copies, self._form_of_copies = dict(zip(weights, buffers, strict=True)), form
+
+    def _in_order(self, of_movable: Summaries, of_frozen: Summaries | None) -> Summaries:
+        if of_frozen is None:
+            return of_movable
+        is_frozen = [name not in self._copies for name in self.setup.parameters.tensors]
+        places = np.argsort(np.argsort(is_frozen, kind="stable"))
+        return Summaries.stacked([of_movable, of_frozen]).take(places)
