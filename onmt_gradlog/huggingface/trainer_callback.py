@@ -209,7 +209,7 @@ class _Training:
         self, plain: Callable[..., Any], accelerator: Any, loss: Tensor, **kw: object
     ) -> Any:
         if self._is_ours(accelerator):
-            # Before transformers 4.47, it is the accelerator that divides by the accumulation.
+            # In transformers 4.45, it is the accelerator that divides by the accumulation.
             self._losses.append(loss.detach() / accelerator.gradient_accumulation_steps)
             self.expects_batch = False
         return plain(accelerator, loss, **kw)
@@ -225,6 +225,11 @@ class _Training:
 def _refuse_unrecordable(args: Any, model: Any, prepared: Any) -> None:
     if args.deepspeed:
         raise UsageError(DEEPSPEED)
+    if transformers.__version__.startswith("4.46.") and args.gradient_accumulation_steps > 1:
+        raise UsageError(
+            "transformers 4.46 cannot be recorded with gradient accumulation, since it scales the "
+            "loss wrongly there; use 4.45 or a later release than 4.46"
+        )
     plugin = getattr(prepared.accelerator_state, "fsdp_plugin", None)
     if plugin is not None and getattr(plugin, "fsdp_version", 1) == 1:
         raise UsageError(FSDP_1)

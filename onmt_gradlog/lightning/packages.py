@@ -1,13 +1,19 @@
 """Lightning comes under two names, with separate classes. A program may use either."""
 
-from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 from ..errors import MissingFramework
 
-_NAMES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
-_PACKAGES = [import_module(module) for package, module in _NAMES.items() if find_spec(package)]
+_PACKAGES: list[Any] = []
+if find_spec("lightning"):
+    import lightning.pytorch
+
+    _PACKAGES.append(lightning.pytorch)
+if find_spec("pytorch_lightning"):
+    import pytorch_lightning
+
+    _PACKAGES.append(pytorch_lightning)
 if not _PACKAGES:
     raise MissingFramework("this needs Lightning: pip install lightning")
 

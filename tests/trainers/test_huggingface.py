@@ -171,7 +171,7 @@ def test_a_search_for_the_batch_size_leaves_one_folder(tmp_path):
 
 
 def test_the_loss_is_true_where_the_accelerator_divides_it(tmp_path):
-    """As it does under transformers 4.45 and 4.46."""
+    """As it does under transformers 4.45."""
 
     def as_in_old_releases(trainer):
         accelerator = trainer.accelerator
