@@ -95,7 +95,9 @@ def _cases(
     with ExitStack() as stack:
         for name, keys in ((name, keys) for name, keys in OURS.items() if name in chosen):
             options = parse_options({**keys, "gradlog_dir": f"{folder}/{name}"})
-            recording = adopt(options, copy.copy(trainer), opt, trainer.scoring_preparator.vocabs)
+            recording = adopt(
+                options, (), copy.copy(trainer), opt, trainer.scoring_preparator.vocabs
+            )
             session = recording._gradlog_start(100_000)
             assert session is not None
             stack.callback(session.close)

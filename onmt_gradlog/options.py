@@ -240,6 +240,9 @@ class Options:
         "50",
         "Stop after this many skipped steps in a row. Those that a loss scaler skips count too",
     )
+    gradlog_ignore: tuple[str, ...] = _option(
+        (), globs, "none", "The names of rules that are not to run"
+    )
     gradlog_replay: str = _option(
         "auto",
         _replay,

@@ -146,6 +146,7 @@ class Adapter(Protocol):
     vocabulary: Vocabulary
     groups: Prefixes
     is_language_model: bool
+    row_axis: int  # The axis over the rows, in the tokens that the model looks up.
     # Whether the other sentences of a batch can change a sentence's result.
     neighbours_matter: bool
     source_padding_matters: bool  # The same, but not among sources of one length.

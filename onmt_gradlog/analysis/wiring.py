@@ -25,7 +25,7 @@ from .micro_batch import NO_TOKEN, MicroBatch, Predictions
 
 # Matches `pos_embedding`, `positions` and `wpe`, but not `post_attention_layernorm`.
 _POSITIONS = re.compile(r"pos(?!t)|\bw?pe\b|rotary|rope|relative|alibi", re.IGNORECASE)
-_NUMBER_OF_HEADS = re.compile(r"(n_?|num_|num_attention_)?heads?|head_count")
+_NUMBER_OF_HEADS = re.compile(r"(n_?|num_|num_attention_)?heads?|head_count|head_dim")
 
 
 def on_other_rows(graph: RealGraph, predictions: Predictions) -> OnOtherRows:

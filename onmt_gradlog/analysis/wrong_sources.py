@@ -4,6 +4,7 @@ The replacement is cut or repeated to the row's own length. So every tensor keep
 dropout is that of the real pass, and the real pass's losses serve for the comparison.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,6 +15,7 @@ from numpy import ndarray
 from torch import Tensor, nn
 
 from ..datatypes.lines import Lines
+from ..diagnose.facts import SourceGain
 from ..util.twin import Twin
 from .isolation import undisturbed
 from .lookups import tables_of
@@ -41,7 +43,18 @@ def summed_losses(twin: Twin, micro_batch: MicroBatch) -> ndarray:
     return losses.sum(dim=1).cpu().numpy()
 
 
-def with_wrong_sources(twin: Twin, micro_batch: MicroBatch) -> ndarray:
+def source_gains(twin: Twin, micro_batch: MicroBatch, right_losses: ndarray) -> list[SourceGain]:
+    lines = micro_batch.lines()
+    wrong_losses = _with_wrong_sources(twin, micro_batch)
+    gains = ((wrong_losses - right_losses) / lines.tokens.clip(min=1)).tolist()
+    return [
+        SourceGain(origin, gain)
+        for origin, gain in zip(lines.origins, gains, strict=True)
+        if math.isfinite(gain)
+    ]
+
+
+def _with_wrong_sources(twin: Twin, micro_batch: MicroBatch) -> ndarray:
     """Each row's loss with its donor's source. NaN where that source is no different."""
     with _replacing_sources(twin.model, micro_batch.lines()) as changed:
         losses = summed_losses(twin, micro_batch)

@@ -1,13 +1,11 @@
 """The weights of multi-head attention, also where a fused kernel never forms them."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import cast
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from ..util.twin import Twin
 from .layout import ModuleCall, second_output
@@ -24,16 +22,6 @@ def head_weights(call: ModuleCall) -> Tensor:
     if isinstance(weights := second_output(call), Tensor):
         return weights
     return _run_again(call, slice(call.sentences))
-
-
-def head_logits(call: ModuleCall, rows: slice) -> Tensor:
-    """(rows, heads, queries, keys): the scores that enter the softmax, with -inf at masked keys."""
-    with _SoftmaxInput() as softmax:
-        _run_again(call, rows)
-    scores = softmax.scores[-1]
-    # OpenNMT-py masks with -1e18, and Eole with the lowest number of the type.
-    is_masked = scores <= max(-1e18, torch.finfo(scores.dtype).min)
-    return scores.float().masked_fill(is_masked, -torch.inf)
 
 
 def _run_again(call: ModuleCall, rows: slice) -> Tensor:
@@ -53,25 +41,6 @@ def _run_again(call: ModuleCall, rows: slice) -> Tensor:
             vars(part)["maybe_ckpt"] = lambda layer, given: layer(given)
     with torch.no_grad(), twin.guarded():
         return twin.model.forward(*map(cut, call.args), **kwargs)[1]
-
-
-class _SoftmaxInput(TorchFunctionMode):
-    """Inside, it notes what each softmax is given, however the model calls it."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.scores: list[Tensor] = []
-
-    def __torch_function__(
-        self,
-        function: Callable[..., object],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
-    ) -> object:
-        if function in (nn.functional.softmax, torch.softmax, Tensor.softmax):
-            self.scores.append(cast(Tensor, args[0]))
-        return function(*args, **kwargs or {})
 
 
 def _takes_return_attn(module: nn.Module) -> bool:

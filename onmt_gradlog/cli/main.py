@@ -89,7 +89,7 @@ def _parser() -> argparse.ArgumentParser:
     flag("parameters", "also list single parameters and groups", action="store_true")
     flag("states", "also list the statistics of the hidden states", action="store_true")
     flag("follow", "print what is new, until the run ends", action="store_true")
-    flag("strict", "exit with code 4 if there is a finding", action="store_true")
+    flag("strict", "exit with code 4 if there is a problem", action="store_true")
 
     flag = command("report", "runs", "draw a run, or compare several, as one HTML file", "+")
     flag("output", "the file to write (default for one run: RUN/report.html)")

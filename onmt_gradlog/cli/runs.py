@@ -15,7 +15,7 @@ from ..util.messages import listed
 from ..util.overwriting import files_named_in, refuse_to_overwrite
 from .output import output_file, output_folder
 
-HAS_FINDINGS = 4  # The exit code of `show -strict`.
+HAS_PROBLEMS = 4  # The exit code of `show -strict`.
 
 
 def show(args: Namespace) -> None:
@@ -30,8 +30,8 @@ def show(args: Namespace) -> None:
             print(news, flush=True)
     else:
         print(summary(Comparison.of(runs), args.parameters, args.states), flush=True)
-    if args.strict and any(run.findings() for run in runs):
-        sys.exit(HAS_FINDINGS)
+    if args.strict and any(finding.is_problem for run in runs for finding in run.findings()):
+        sys.exit(HAS_PROBLEMS)
 
 
 def report(args: Namespace) -> None:

@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 from ..analysis.examples import Corpus, Pair
 from ..analysis.gradient_noise import NoiseResults
 from ..analysis.scoring import Score, Wanted
-from ..diagnose.out_of_step import RangeFinder, Tally
+from ..datatypes.findings import Finding
+from ..datatypes.trainers import TrainerInfo
+from ..diagnose.diagnosis import Diagnosis
+from ..diagnose.facts import CorpusGains
+from ..diagnose.out_of_step import RangeFinder
+from ..diagnose.rule import RunContext
 from ..util.messages import printable, shortened
 
-# A model can judge lines if a wrong source costs this many nats per token, in this share of them.
-# Under that, its loss and its gain find only about half of the misaligned pairs.
-CLEAR_GAIN, CLEAR_SHARE = 0.5, 0.4
-SHOWN_RANGES = 10
 TOP = 10
 
 
@@ -52,7 +53,6 @@ class _CorpusTotals:
     source_tokens: int = 0
     source_unknown: int = 0
     target_unknown: int = 0
-    clear_gains: int = 0
     finder: RangeFinder = field(default_factory=RangeFinder)
 
 
@@ -61,6 +61,7 @@ class ScoreSummary:
 
     def __init__(self, corpora: Sequence[Corpus], wanted: Wanted) -> None:
         self._files = {corpus.name: corpus.files for corpus in corpora if corpus.settings}
+        self._corpora = corpora
         self._wanted = wanted
         self._worst = TopLines()
         self._toward, self._against = TopLines(), TopLines(sign=-1)
@@ -80,8 +81,6 @@ class ScoreSummary:
         totals.target_unknown += score.target_unknown
         if math.isfinite(score.source_gain):
             totals.finder.add(score.line, score.source_gain)
-        if score.source_gain > CLEAR_GAIN:
-            totals.clear_gains += 1
         self._worst.offer(score.loss, score.corpus, pair)
         if score.influence > 0:
             self._toward.offer(score.influence, score.corpus, pair)
@@ -92,7 +91,7 @@ class ScoreSummary:
         lines = self._influences() if self._wanted.explained else self._worst_lines()
         paragraphs = [lines, self._by_corpus()]
         if self._wanted.source_gain:
-            paragraphs += [self._out_of_step(), self._weak_model()]
+            paragraphs += [iter([finding.message]) for finding in self._findings()]
         if noise:
             paragraphs += [_noise_scale(noise), _cosines(noise)]
         texts = ("\n".join(paragraph) for paragraph in paragraphs)
@@ -121,33 +120,15 @@ class ScoreSummary:
         if self._unscored:
             yield f"{self._unscored:,} empty or overlong pairs have a row with no values."
 
-    def _out_of_step(self) -> Iterator[str]:
-        """A range counts only if the model does use its source on the other lines."""
-        finders = {name: totals.finder for name, totals in self.totals.items()}
-        ranges = [(name, found) for name, finder in finders.items() for found in finder.ranges()]
-        everything = sum((finder.total for finder in finders.values()), Tally())
-        others = everything - sum((found.tally for _, found in ranges), Tally())
-        if not (ranges and others.uses_source):
-            return
-        yield (
-            "These lines are out of step: their own source helps no more than a wrong one. Compare "
-            "the files where a range begins, since restoring a lost line saves the whole range."
-        )
-        for name, found in ranges[:SHOWN_RANGES]:
-            files = f" ({self._files[name]})" if name in self._files else ""
-            yield f"  {name}{files}: from about line {found.first:,} to about line {found.last:,}"
-        if len(ranges) > SHOWN_RANGES:
-            yield f"  and {len(ranges) - SHOWN_RANGES:,} more ranges"
-
-    def _weak_model(self) -> Iterator[str]:
-        share = max(totals.clear_gains / totals.lines for totals in self.totals.values())
-        if share < CLEAR_SHARE:
-            yield (
-                "Warning: this model is too weak to judge these lines, or most of them are "
-                f"misaligned. A wrong source costs it over {CLEAR_GAIN} per token in only "
-                f"{share:.0%} of them. Many bad pairs will be missed and good ones suspected, so "
-                "train for longer and score again."
-            )
+    def _findings(self) -> list[Finding]:
+        config: dict[str, str] = {}
+        for corpus in (corpus for corpus in self._corpora if corpus.settings):
+            sides = {"path_src": corpus.src, "path_tgt": corpus.tgt}
+            config |= {
+                f"data.{corpus.name}.{key}": text.name for key, text in sides.items() if text
+            }
+        gains = CorpusGains({name: totals.finder for name, totals in self.totals.items()})
+        return Diagnosis(RunContext(TrainerInfo("score", "", {}, config))).judge(0, [gains])
 
 
 def _noise_scale(noise: NoiseResults) -> Iterator[str]:

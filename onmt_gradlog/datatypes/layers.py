@@ -24,6 +24,11 @@ _ANY_MODEL = (
 )
 
 
+def without_wrappers(name: str) -> str:
+    """Without what `torch.compile` and data parallelism put before it."""
+    return re.sub(r"^((module|_orig_mod)\.)+", "", name)
+
+
 def layer_of(parameter: str, is_translation_model: bool) -> str:
     name = _WRAPPERS.sub("", parameter)
     for pattern, layer in _TRANSLATION_MODEL if is_translation_model else _ANY_MODEL:

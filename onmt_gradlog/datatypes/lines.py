@@ -26,6 +26,7 @@ class Lines:
     last_lines: Callable[[], Sequence[int | None]] = field(default=list, repr=False)
     # Where the losses are unknown, numbers that grow with them, to compare the rows by.
     loss_stand_ins: Callable[[], Sequence[float]] = field(default=list, repr=False)
+    source_ids: Callable[[], Sequence[ndarray]] = field(default=list, repr=False)  # By row.
     row_axis: int = 0  # The axis over the rows, in the tokens that the model looks up.
 
     def __len__(self) -> int:
@@ -53,6 +54,7 @@ class Lines:
             np.concatenate([part.target_ids for part in parts]),
             lambda: list(chain.from_iterable(part.all_texts() for part in parts)),
             lambda: list(chain.from_iterable(part.all_last_lines() for part in parts)),
+            source_ids=lambda: list(chain.from_iterable(part.source_ids() for part in parts)),
         )
 
     def all_texts(self) -> Sequence[str]:

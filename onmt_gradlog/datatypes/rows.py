@@ -1,9 +1,7 @@
 """The rows of a run's tables. Their fields are the columns."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
-
-from ..util.messages import printable
 
 
 @dataclass
@@ -48,31 +46,3 @@ FLOW_ROWS: dict[str, type[FlowRow] | type[EncoderFlowRow]] = {
     "decoder": FlowRow,
     "encoder": EncoderFlowRow,
 }
-
-
-class Share(NamedTuple):
-    """One training line's part of a step's gradient."""
-
-    corpus: str | None
-    line: int | None
-    share: float
-
-
-@dataclass(frozen=True)
-class Finding:
-    """Something that looks wrong in a run, with its evidence and what to try."""
-
-    rule: str
-    step: int
-    name: str
-    message: str
-    # Not compared, since a NaN share would make equal findings differ.
-    lines: list[Share] = field(default_factory=list, compare=False)
-    # The cause in one sentence, for the run's verdict. Folders before format 3 have none.
-    summary: str = field(default="", compare=False, repr=False)
-
-    def printable(self) -> str:
-        return printable(str(self))
-
-    def __str__(self) -> str:
-        return f"{self.rule} at step {self.step} ({self.name}): {self.message}"

@@ -1,22 +1,31 @@
 """What a trainer says of itself, for the run folder and for the wording of findings."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
+
+from .findings import Cure
 
 
 @dataclass(frozen=True)
 class Terms:
-    """The words that this trainer's users know. The defaults are OpenNMT-py's and Eole's."""
+    """The words that this trainer's users know. The rules name an option only through these."""
 
     row: str = "line"  # What one row of a batch is called.
-    # The names of its options. An empty one means that it has no such option.
+    # The names of its options. An empty one means that no such option is in force.
     learning_rate: str = "learning_rate"
     clipping: str = "max_grad_norm"
-    warm_up: str = "warmup_steps"
-    schedule: tuple[str, ...] = ("learning_rate_decay", "start_decay_steps", "decay_steps")
+    warm_up: str = ""
+    schedule: tuple[str, ...] = ()
+    optimizer: str = "optim"
+    dropout: str = "dropout"
+    initialization: str = ""
+    vocabulary: str = ""  # This and the next have a place for the side.
+    vocabulary_size: str = ""
+    has_relative_positions: bool = False
     # Whether `onmt-gradlog score` and `trace` can open its checkpoints, and probes work.
-    translates: bool = True
+    translates: bool = False
 
 
 class CorpusFiles(NamedTuple):
@@ -38,6 +47,16 @@ class TrainerInfo:
     versions: Mapping[str, str]
     config: Mapping[str, object]  # By dotted name, such as `data.corpus_1.path_src`.
     terms: Terms = field(default_factory=Terms)
+    cures: Mapping[str, Cure] = field(default_factory=dict)  # By rule, where it knows a better one.
+    never_used: Sequence[str] = ()  # Globs of the parameters that it builds and leaves idle.
+
+    def value(self, option: str) -> object:
+        """An option goes by the last part of its name, so that Eole's nested ones count too."""
+        return self._by_last_part.get(option)
+
+    @cached_property
+    def _by_last_part(self) -> dict[str, object]:
+        return {key.rpartition(".")[2]: value for key, value in self.config.items()}
 
     @property
     def corpora(self) -> dict[str, CorpusFiles]:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..datatypes.findings import Share
 from ..datatypes.lines import Lines
-from ..datatypes.rows import Share
 from ..datatypes.states import Origin
 
 NAMED_LINES = 5

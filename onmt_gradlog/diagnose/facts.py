@@ -1,41 +1,78 @@
-"""What the rules are told: the facts of each step, and the events between steps."""
+"""What the rules are told. A dry run, a live step and a checkpoint all supply these facts."""
 
 import enum
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
+from ..datatypes.findings import Cure
 from ..datatypes.measurements import Kind, Measurement
 from ..datatypes.rows import StepRow
 from ..datatypes.states import Origin
 from ..errors import CannotRun, DoesNotApply
 from ..util.messages import describe_error
-from .evidence import Evidence
+from .evidence import Evidence, Suspect
+from .out_of_step import RangeFinder
 
 T = TypeVar("T")
+# A fact goes by its class, and a `Measurement` by the name of its kind.
+FactName = type | str
 
 
-@dataclass
-class StepFacts:
-    """One step of training, or one traced checkpoint."""
+class Missing(NamedTuple):
+    """A fact that its source could not supply, with a clause that says why."""
 
-    row: StepRow
-    gradient_norms: Mapping[str, float]
-    # Whatever the quantities yielded at this step, and the evidence of a replay if there was one.
-    observations: Sequence[object] = ()
+    fact: FactName
+    reason: str
+    applies: bool = True  # If not, this kind of run has no such fact, and lacks nothing.
+
+    @classmethod
+    def because(cls, fact: FactName, error: Exception) -> "Missing":
+        reason = str(error) if isinstance(error, CannotRun) else describe_error(error)
+        return cls(fact, reason, not isinstance(error, DoesNotApply))
+
+
+class Facts:
+    """All that has been learnt at one moment, such as a step, a validation or a crash."""
+
+    def __init__(self, step: int, found: Iterable[object]) -> None:
+        self.step = step
+        self.by_name: dict[FactName, object] = {}
+        self.missing: dict[FactName, Missing] = {}
+        for fact in found:
+            if isinstance(fact, Missing):
+                self.missing[fact.fact] = fact
+            elif not isinstance(fact, Measurement):
+                self.by_name[type(fact)] = fact
+            elif fact.rows:
+                self.by_name[fact.kind.name] = fact
+
+    def __getitem__(self, needed: type[T]) -> T:
+        return cast(T, self.by_name[needed])
 
     def get(self, wanted: type[T]) -> T | None:
-        for observation in self.observations:
-            if isinstance(observation, wanted):
-                return observation
-        return None
+        return cast(T | None, self.by_name.get(wanted))
 
-    def values(self, kind: Kind, stat: str, level: str) -> dict[str, float] | None:
-        """One statistic by name, or None if this step did not sample that kind."""
-        for observation in self.observations:
-            if isinstance(observation, Measurement) and observation.kind.name == kind.name:
-                return observation.values(stat, level) if observation.rows else None
-        return None
+    def values(self, kind: Kind, stat: str, level: str) -> dict[str, float]:
+        """One statistic by name. It is empty if that kind was not sampled."""
+        found = self.by_name.get(kind.name)
+        return found.values(stat, level) if isinstance(found, Measurement) else {}
+
+
+# Of a step or a checkpoint. `StepRow`, `Lines` and `Evidence` are such facts too.
+
+
+class Loss(NamedTuple):
+    """The loss, where the trainer tells it and it is finite."""
+
+    value: float
+
+
+class GradientNorms(NamedTuple):
+    """Of the gradient before any clipping."""
+
+    by_parameter: Mapping[str, float]
+    whole: float
 
 
 class AttentionPeak(NamedTuple):
@@ -63,19 +100,6 @@ class DeadUnits(NamedTuple):
     layers: Mapping[str, tuple[float, int]]
 
 
-class Missing(NamedTuple):
-    """A fact that its source could not supply, with a clause that says why."""
-
-    fact: object
-    reason: str
-    applies: bool = True  # If not, this kind of run has no such fact, and lacks nothing.
-
-    @classmethod
-    def because(cls, fact: object, error: Exception) -> "Missing":
-        reason = str(error) if isinstance(error, CannotRun) else describe_error(error)
-        return cls(fact, reason, not isinstance(error, DoesNotApply))
-
-
 class OnLaterTargets(NamedTuple):
     """The share of a prediction's gradient that reaches later target tokens. It should be 0."""
 
@@ -101,19 +125,32 @@ class UpdateMargin(NamedTuple):
     factor: float  # 0 if even a small part of it raised the loss.
 
 
-class UnclearedGradient(NamedTuple):
-    """This parameter still had the last step's gradient when the next backward pass began."""
+class GradientClearing(NamedTuple):
+    """Whether a parameter still had the last step's gradient when the next backward pass began."""
 
     parameter: str
+    was_cleared: bool
 
 
 class InEvalMode(NamedTuple):
-    """Modules with dropout that are in eval mode at this step, and were not before."""
+    """The modules with dropout that are in eval mode at this step, and were not before."""
 
     modules: Sequence[str]
 
 
-class UnequalWeights(NamedTuple):
+class UncalledParameters(NamedTuple):
+    """Those without a gradient whose module the forward pass never called."""
+
+    names: Sequence[str]
+
+
+class MovingTarget(NamedTuple):
+    """Each step's loss depends on another network or pass, as in a GAN or in Q-learning."""
+
+    evidence: str
+
+
+class RankWeights(NamedTuple):
     """The parameter whose norm differs the most between the ranks, and its norm on each."""
 
     parameter: str
@@ -123,26 +160,32 @@ class UnequalWeights(NamedTuple):
 class UnknownWords(NamedTuple):
     """What the text and the vocabulary of one side look like, where they do not fit."""
 
-    examples: Sequence[str]  # Tokens of the file that the vocabulary lacks, the commonest first.
-    text: Sequence[str]  # All the tokens of the lines that were looked at.
-    vocabulary: Sequence[str]
+    examples: Sequence[str] = ()  # Tokens of the file that the vocabulary lacks, commonest first.
+    text: Sequence[str] = ()  # All the tokens of the lines that were looked at.
+    vocabulary: Sequence[str] = ()
+
+
+class SideCount(NamedTuple):
+    """The tokens of one side, "src" or "tgt", of some lines of one corpus."""
+
+    corpus: str | None
+    side: str
+    lines: int
+    tokens: int
+    unknown: int
+    look_up: Callable[[], UnknownWords] = UnknownWords  # It reads the file, and so is slow.
 
 
 class TokenCounts(NamedTuple):
-    """The tokens of one corpus in a step's batches. Each mapping is by side: "src" and "tgt"."""
+    """How much of the text the vocabulary knows."""
 
-    corpus: str | None
-    tokens: Mapping[str, int]
-    unknown: Mapping[str, int]
-    lines: int
-    copies: int  # The lines whose target is their source.
-    look_up: Callable[[str], UnknownWords]  # For one side. It reads the file, and so is slow.
+    sides: Sequence[SideCount]
 
 
-class TokenReport(NamedTuple):
-    """The counts of each corpus that a step trained on."""
+class CopyCounts(NamedTuple):
+    """For each corpus, some of its lines, and how many of those have their source as target."""
 
-    corpora: Sequence[TokenCounts]
+    corpora: Mapping[str | None, tuple[int, int]]
 
 
 class SourceGain(NamedTuple):
@@ -153,7 +196,7 @@ class SourceGain(NamedTuple):
 
 
 class SourceGains(NamedTuple):
-    """The gains of one micro-batch of this step."""
+    """The gains of some lines."""
 
     lines: Sequence[SourceGain]
 
@@ -164,7 +207,13 @@ class ControlGains(NamedTuple):
     lines: Sequence[SourceGain]
 
 
-# Events
+class CorpusGains(NamedTuple):
+    """The gains of every line of some corpora, summed up in the order of their files."""
+
+    corpora: Mapping[str, RangeFinder]
+
+
+# Of the moments between steps
 
 
 @dataclass(frozen=True)
@@ -202,11 +251,11 @@ class NonFiniteStep(NamedTuple):
     action: Action
     alarm: Alarm
     skips: int  # In a row, with this step.
-    evidence: Evidence | None  # None if the step has no micro-batch that can be run again.
+    evidence: Evidence | None  # None if the step has no batch whose rows are known.
 
 
 class DroppedBatches(NamedTuple):
-    """The trainer ran out of memory, and went on without some of a step's batches."""
+    """How many of a step's batches the trainer went on without, since memory ran out."""
 
     dropped: int
     total: int
@@ -219,6 +268,7 @@ class UntrainedParameters(NamedTuple):
 
     containers: Sequence[str]  # Plain lists or dicts that hide layers from torch.
     names: Sequence[str]  # Parameters that torch knows of, and the optimizer does not.
+    are_used: bool = True  # A gradient reaches some of those.
 
 
 class Validation(NamedTuple):
@@ -227,5 +277,34 @@ class Validation(NamedTuple):
     metrics: Mapping[str, float]
 
 
-class EndOfRun:
+class Remark(NamedTuple):
+    """Something that an adapter knows of its own trainer, and can put into words best."""
+
+    name: str
+    text: str
+    cure: Cure
+
+
+class KnownCrashes(NamedTuple):
+    """The settings of this config that the installed release is known to fail on."""
+
+    remarks: Sequence[Remark]
+
+
+class RecordGap(NamedTuple):
+    """A part of the training that happens where we cannot see it."""
+
+    remark: Remark
+
+
+class IdleOptimizer(NamedTuple):
+    """The loop has gone on without a step of the optimizer that we watch."""
+
+    when: str
+
+
+class EndOfRun(NamedTuple):
     """The launch is over."""
+
+    error: BaseException | None = None
+    batch: Sequence[Suspect] = ()  # The rows that it was working on, if it ended in an error.

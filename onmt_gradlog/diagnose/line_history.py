@@ -2,27 +2,17 @@
 
 import math
 from collections import deque
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 from numpy import ndarray
 
 from ..datatypes.lines import Lines
+from ..datatypes.states import Origin
 
 _RECENT_LINES = 50_000
 # Added to each token's count, so that a token which is new has a finite cost.
 _PRIOR_COUNT = 0.1
-
-
-class StepOfLines(NamedTuple):
-    """What is kept of one step's lines."""
-
-    step: int
-    corpora: list[str | None]
-    numbers: list[int | None]
-    source_tokens: ndarray
-    tokens: ndarray
-    losses: ndarray
 
 
 class LineHistory:
@@ -37,7 +27,8 @@ class LineHistory:
 
     def __init__(self) -> None:
         self.count = 0
-        self.recent: deque[StepOfLines] = deque()
+        # For each step: its number, its lines' origins, and the other columns of `table`.
+        self._recent: deque[tuple[int, Sequence[Origin], ndarray]] = deque()
         self._recent_count = 0
         self._tokens = self._source_tokens = 0
         self._token_counts = np.zeros(0)
@@ -50,22 +41,26 @@ class LineHistory:
     def mean_tokens(self) -> float:
         return self._tokens / self.count if self.count else math.nan
 
-    def add(self, step: int, lines: Lines) -> None:
+    @property
+    def over_guess(self) -> float:
+        """With one kind of token, a guess costs nothing, and so compares with nothing."""
+        return self.model_loss / self.guess_loss if self.guess_loss > 0.1 else math.nan
+
+    def add(self, step: int, lines: Lines, are_all: bool = False) -> None:
+        """`are_all` says that there are no other lines, as for a checkpoint."""
         self.model_loss = self.guess_loss = math.nan
         if not len(lines.target_ids):
             return
-        self._guess_by_frequency(lines)
+        self._guess_by_frequency(lines, are_all)
         self.model_loss = float(np.nansum(lines.summed_losses)) / len(lines.target_ids)
         self.count += len(lines)
         self._tokens += len(lines.target_ids)
         self._source_tokens += int(lines.source_tokens.sum())
-        corpora, numbers = map(list, zip(*lines.origins, strict=True))
-        self.recent.append(
-            StepOfLines(step, corpora, numbers, lines.source_tokens, lines.tokens, lines.losses)
-        )
+        columns = np.array([lines.source_tokens, lines.tokens, lines.losses], float).T
+        self._recent.append((step, lines.origins, columns))
         self._recent_count += len(lines)
         while self._recent_count > _RECENT_LINES:
-            self._recent_count -= len(self.recent.popleft().numbers)
+            self._recent_count -= len(self._recent.popleft()[1])
 
     def is_slight_rise(self, rise: float) -> bool:
         """Whether a rise of the loss is too small to matter.
@@ -93,23 +88,26 @@ class LineHistory:
     def table(self, corpus: str | None, since: int = 0) -> dict[str, ndarray]:
         """The recent lines of one corpus: their `line`, `source_tokens`, `tokens` and `loss`."""
         rows = [
-            (-1 if number is None else number, *values)
-            for kept in self.recent
-            if kept.step >= since
-            for name, number, *values in zip(*kept[1:], strict=True)
-            if name == corpus
+            (-1 if origin.line is None else origin.line, *values)
+            for step, origins, columns in self._recent
+            if step >= since
+            for origin, values in zip(origins, columns.tolist(), strict=True)
+            if origin.corpus == corpus
         ]
         columns = np.array(rows, float).reshape(-1, 4).T
         return dict(zip(("line", "source_tokens", "tokens", "loss"), columns, strict=True))
 
-    def _guess_by_frequency(self, lines: Lines) -> None:
-        """Predicts this step's tokens from how often each has come before."""
+    def _guess_by_frequency(self, lines: Lines, are_all: bool) -> None:
+        """Predicts each token from how often it has come before, or else from all the others."""
         ids = lines.target_ids
         if (missing := int(ids.max()) + 1 - len(self._token_counts)) > 0:
             self._token_counts = np.append(self._token_counts, np.full(missing, _PRIOR_COUNT))
         total = self._tokens + _PRIOR_COUNT * len(self._token_counts)
         costs = np.log(total / self._token_counts[ids])
         np.add.at(self._token_counts, ids, 1)
+        if are_all:
+            costs = np.log((total + len(ids) - 1) / (self._token_counts[ids] - 1))
+            costs = costs.clip(max=math.log(len(self._token_counts)))  # As with equal odds.
         sums = np.diff(np.append(0, costs.cumsum())[np.append(0, lines.tokens.cumsum())])
         self.guess_losses_by_line = sums / np.maximum(lines.tokens, 1)
         self.guess_loss = float(costs.mean())

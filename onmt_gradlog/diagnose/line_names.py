@@ -1,7 +1,7 @@
 """How a finding names training lines: by corpus, number, file and text."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ..datatypes.trainers import TrainerInfo
 from ..util.messages import shortened
@@ -16,6 +16,12 @@ class LineNames:
     def __init__(self, trainer: TrainerInfo) -> None:
         self._noun = trainer.terms.row
         self._corpora = trainer.corpora
+        self.classes: Mapping[str, str] = {}  # Of the model's modules, by their names.
+
+    def layer(self, name: str) -> str:
+        """Such as "layer 4 (ReLU)", where a number alone would say nothing."""
+        is_numbered = name.rpartition(".")[2].isdigit() and name in self.classes
+        return f"layer {name} ({self.classes[name]})" if is_numbered else name
 
     def files(self, corpus: str | None) -> str:
         """Such as "train.en and train.de", or nothing if they are unknown."""

@@ -64,8 +64,11 @@ class LineRange:
 class RangeFinder:
     """Takes the lines of one corpus in their order, and needs no memory for them (Page, 1954)."""
 
+    CLEAR_GAIN = 0.5  # In nats per token.
+
     def __init__(self) -> None:
         self.total = Tally()
+        self.clear_gains = 0  # The lines whose gain is over that.
         self._found: list[LineRange] = []
         # The range that is being tried: its start, its lines, and the log-odds that it is bad.
         self._first, self._tally, self._odds = 0, Tally(), 0.0
@@ -75,6 +78,8 @@ class RangeFinder:
     def add(self, line: int, gain: float) -> None:
         one = Tally(1, int(gain > 0))
         self.total += one
+        if gain > self.CLEAR_GAIN:
+            self.clear_gains += 1
         self._first = self._first or line
         self._tally += one
         self._odds += _IF_WORSE if one.worse else _IF_NOT_WORSE

@@ -1,55 +1,78 @@
 """What a rule is, and what every rule knows of its run."""
 
+import enum
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import ClassVar
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import ClassVar, Literal
 
+from ..datatypes.findings import Cure, Finding, Severity
 from ..datatypes.lines import Lines
-from ..datatypes.rows import Finding, StepRow
+from ..datatypes.rows import StepRow
 from ..datatypes.trainers import TrainerInfo
+from ..errors import CannotRun
 from .advice import Advice
 from .evidence import Suspect, as_shares
-from .facts import StepFacts
+from .facts import FactName, Facts, MovingTarget, Validation
 from .line_history import LineHistory
 from .line_names import LineNames
 from .progress import Progress
 from .validations import Validations
 
-# What is seen in a model whose steps have been too large, for the rules that find a cause of that.
-EFFECTS_OF_LARGE_STEPS = (
-    *("nonfinite", "scale_collapse", "norm_overflow", "spike", "always_clipped", "not_learning"),
-    *("attention_saturated", "activations_growing", "attention_collapse", "saturated_gates"),
-    *("dead_units", "vanishing", "no_gradient", "source_ignored"),
-)
+Repeats = Literal["never", "by name", "by step", "revised"]
+TOO_SHORT = "the run was too short"
+
+
+class Trouble(enum.Enum):
+    """What a finding can be a sign of, or lead to. These join causes to their effects."""
+
+    LARGE_STEPS = enum.auto()  # The loss, the gradient or the weights grow out of bounds.
+    SATURATION = enum.auto()  # Some layers pass on little, forward or backward.
+    STALL = enum.auto()
+    OVERFITTING = enum.auto()
+    ODD_PAIRS = enum.auto()  # Some lines seem not to be translations.
+    LEAK = enum.auto()
+
+
+AFTER_LARGE_STEPS = (Trouble.LARGE_STEPS, Trouble.SATURATION, Trouble.STALL)
 
 
 class RunContext:
     """What the rules share."""
 
-    def __init__(self, trainer: TrainerInfo, never_used: Sequence[str] = ()) -> None:
+    def __init__(self, trainer: TrainerInfo) -> None:
         self.trainer = trainer
         self.terms = trainer.terms
-        self.advice = Advice(trainer)
         self.names = LineNames(trainer)
-        self.never_used = never_used  # Globs of parameters that the framework leaves idle.
         self.shapes: Mapping[str, Sequence[int]] = {}  # Of every parameter.
         self.trained: Sequence[str] = ()  # Those that are trainable, and that the optimizer holds.
         self.lines = LineHistory()
         self.progress = Progress()  # Of this launch.
         self.validations = Validations()
-        self.findings: list[Finding] = []  # So far, with those of the launches that we continue.
-        # The types of observation that a rule has asked for. A quantity removes what it delivers.
-        self.requests: set[type] = set()
+        self.moving_target = ""  # The evidence for it, if there is any.
+        # By rule. They include those of the launches that we continue.
+        self.findings: dict[str, list[Finding]] = {}
 
-    def add_step(self, facts: StepFacts) -> None:
-        """Called for each healthy step, before the rules are."""
-        row, history = facts.row, self.lines
-        history.add(row.step, facts.get(Lines) or Lines.without_losses([]))
-        # With one kind of token, a guess costs nothing, and so compares with nothing.
-        can_compare = history.guess_loss > 0.1
-        over_guess = history.model_loss / history.guess_loss if can_compare else math.nan
-        self.progress.add(row.step, row.loss, over_guess)
-        self.validations.add_step(row.loss, row.learning_rate)
+    @property
+    def is_training(self) -> bool:
+        """Else there is one look at a checkpoint or at some files, and no history."""
+        return self.trainer.command in ("train", "watch")
+
+    def add(self, facts: Facts) -> None:
+        """Called before the rules see these facts."""
+        row, lines = facts.get(StepRow), facts.get(Lines)
+        if lines and not row:
+            self.lines.add(facts.step, lines, are_all=True)
+            self.progress.add(facts.step, self.lines.model_loss, self.lines.over_guess)
+            self.progress.steps = facts.step
+        if row:
+            self.lines.add(facts.step, lines or Lines.without_losses([]))
+            self.progress.add(row.step, row.loss, self.lines.over_guess)
+            self.validations.add_step(row.loss, row.learning_rate)
+        if validation := facts.get(Validation):
+            self.validations.add(facts.step, validation.metrics)
+        # A cross-entropy against the data's own labels stays a fixed target.
+        if (moving := facts.get(MovingTarget)) and not self.lines.count:
+            self.moving_target = moving.evidence
 
     def size_of(self, parameter: str) -> int:
         return math.prod(self.shapes[parameter])
@@ -57,58 +80,97 @@ class RunContext:
     def is_matrix(self, parameter: str) -> bool:
         return len(self.shapes[parameter]) > 1
 
-    def first_finding(self, *rules: str) -> Finding | None:
-        return next((finding for finding in self.findings if finding.rule in rules), None)
+    def problem(self, *rules: str) -> Finding | None:
+        """The first problem that one of these rules has found."""
+        found = (finding for rule in rules for finding in self.findings.get(rule, ()))
+        return next((finding for finding in found if finding.is_problem), None)
 
 
 class Rule:
-    """One thing that can be wrong with a run. Its docstring says when it fires.
+    """One thing that can be wrong with a run.
 
-    A rule overrides only the methods that it needs. Its thresholds are class attributes.
+    Its thresholds are class attributes. The first paragraph of its docstring is its row in the
+    manual, and names them in braces.
     """
 
     name: ClassVar[str]
     title: ClassVar[str]  # In plain words, for the report.
-    # The rules whose findings are effects of this one's, if both fire in a run.
-    explains: ClassVar[tuple[str, ...]] = ()
-    # Whether it can fire again for the same name. Most faults last, and are reported once.
-    repeats: ClassVar[bool] = False
+    # `judge` is called whenever all of these are known. If they never are, the rule has not run.
+    needs: ClassVar[tuple[FactName, ...]]
+    # It is also called when any one of these is known.
+    events: ClassVar[tuple[FactName, ...]] = ()
+    sign_of: ClassVar[Trouble | None] = None
+    leads_to: ClassVar[tuple[Trouble, ...]] = ()
+    is_from_start: ClassVar[bool] = False  # Its fault was there before it could be seen.
+    # One cause gives one finding. A rule may find one for each name, or one at each step, or
+    # revise its finding as the run goes on.
+    repeats: ClassVar[Repeats] = "never"
+    PATIENCE: ClassVar[int] = 1  # The samples in a row that it takes to be sure.
 
     def __init__(self, run: RunContext) -> None:
         self.run = run
-        self.advice = run.advice
+        self.advice = Advice(run.trainer)
+        self.samples = 0  # How often its needs have been met.
+        self.patience = self.PATIENCE if run.is_training else 1
+        self._streaks: dict[str, int] = {}
 
-    @classmethod
-    def is_cause(cls, own: Finding, other: Finding) -> bool:
-        """Whether a finding of this rule explains another one.
+    def judge(self, facts: Facts) -> Iterable[Finding]:
+        return ()
 
-        The steps do not matter here, since a fault that lasts may be found after its effects. A
-        rule for a fault of one moment overrides this.
-        """
-        return other.rule in cls.explains
+    def require_evidence(self) -> None:
+        """Raises `CannotRun` if the facts so far would not have shown the fault."""
+        if self.samples < self.patience:
+            raise CannotRun(TOO_SHORT)
 
-    def wants_replay(self, row: StepRow) -> bool:
-        """Asked before the weights move. If so, `after_step` gets the shares as `Evidence`."""
+    def wants(self, fact: FactName, row: StepRow) -> bool:
+        """Whether this step should supply a fact that is costly. It is asked before the update."""
         return False
 
-    def after_step(self, facts: StepFacts) -> Iterable[Finding]:
-        """Called for each step that was finite and made an update."""
-        return ()
-
     def remember(self, row: StepRow) -> None:
-        """Takes in such a step, before `after_step`. A resume calls it for the recorded steps."""
+        """Takes in each step that made an update. A resume calls it for the recorded steps too."""
 
-    def on_event(self, step: int, event: object) -> Iterable[Finding]:
-        """Called for each of the events in `facts.py`."""
-        return ()
+    @classmethod
+    def signs(cls, finding: Finding) -> Iterable[Hashable]:
+        """A finding is an effect of an earlier one that has any of these among its `traces`."""
+        return [cls.sign_of]
 
-    def on_checkpoint(self, facts: StepFacts) -> Iterable[Finding]:
-        """Called by `trace`, which has one step and no history."""
-        return ()
+    @classmethod
+    def traces(cls, finding: Finding) -> Iterable[Hashable]:
+        return cls.leads_to
+
+    @classmethod
+    def summary_of(cls, findings: Sequence[Finding]) -> str:
+        """One sentence for several findings of this rule."""
+        return findings[0].summary
+
+    def persisting(self, suspects: Iterable[str]) -> list[str]:
+        """Those that have now been suspects for long enough, since one bad sample is noise."""
+        self._streaks = {name: self._streaks.get(name, 0) + 1 for name in suspects}
+        return [name for name, count in self._streaks.items() if count >= self.patience]
+
+    def persists(self, holds: bool) -> bool:
+        return bool(self.persisting(["the condition"] if holds else []))
 
     def finding(
-        self, step: int, name: str, summary: str, *message: str, lines: Sequence[Suspect] = ()
+        self,
+        step: int,
+        name: str,
+        summary: str,
+        evidence: str,
+        cure: Cure | str,
+        *listing: str,
+        lines: Sequence[Suspect] = (),
+        severity: Severity = "problem",
+        **numbers: float,
     ) -> Finding:
-        """`summary` is one sentence for the verdict. Each part of `message` is a line of text."""
-        text = "\n".join(filter(None, message))
-        return Finding(self.name, step, name, text, as_shares(lines), summary)
+        """`summary` is one sentence for the verdict. A cure may be a clause that says what to do.
+
+        Where the trainer knows a better cure for this rule, that one is given.
+        """
+        cure = self.run.trainer.cures.get(self.name, cure)
+        if isinstance(cure, str):
+            cure = Cure.manual(cure)
+        separator = "" if evidence.endswith("\n") else " "
+        message = "\n".join([f"{evidence}{separator}{cure.text}", *listing])
+        shares = as_shares(lines)
+        return Finding(self.name, step, name, message, shares, summary, severity, cure, numbers)

@@ -18,19 +18,30 @@ class Checkup(NamedTuple):
 
 
 class Trend(NamedTuple):
-    """One metric's first and best values, and those that came after the best."""
+    """One metric's values so far, and the best of them."""
 
     metric: str
-    first: Checkup
+    checkups: list[Checkup]
     best: Checkup
-    later: list[Checkup]
+
+    @property
+    def later(self) -> list[Checkup]:
+        """Those after the best."""
+        return [checkup for checkup in self.checkups if checkup.step > self.best.step]
+
+    def at(self, step: int) -> Checkup:
+        return min(self.checkups, key=lambda checkup: abs(checkup.step - step))
+
+    def gain_since(self, step: int) -> float:
+        """How much better than at that step its best is, if the best came later."""
+        return self.loss_since_best(self.at(step)) if self.best.step > step else 0.0
 
     def loss_since_best(self, checkup: Checkup) -> float:
         """The share of a score that is gone, or by what share of itself a loss has risen.
 
         A loss near 0 doubles by chance. So a tenth of what it has fallen is added below the line.
         """
-        first, best, now = map(self._comparable, (self.first, self.best, checkup))
+        first, best, now = map(self._comparable, (self.checkups[0], self.best, checkup))
         scale = abs(best)
         if lower_is_better(self.metric):
             scale += 0.1 * (first - best)
@@ -71,6 +82,5 @@ class Validations:
         for metric, checkups in self._checkups.items():
             choose = min if lower_is_better(metric) else max
             best = choose(checkups, key=lambda checkup: checkup.value)
-            later = [checkup for checkup in checkups if checkup.step > best.step]
-            found.append(Trend(metric, checkups[0], best, later))
+            found.append(Trend(metric, checkups, best))
         return found

@@ -24,6 +24,7 @@ from ..capture.layout import Layout
 from ..capture.parameters import Prefixes
 from ..datatypes.states import DECODER, ENCODER
 from ..datatypes.trainers import TrainerInfo
+from ..nmt.option_names import with_option_names
 from ..nmt.seq2seq import Conventions, describe
 from ..util.shadow import shadow
 from ..util.text import flattened
@@ -52,7 +53,8 @@ def source(command: str, config: Any) -> TrainerInfo:
     for name, corpus in config.data.items():
         for key in ("path_src", "path_tgt", "transforms", "weight"):
             known[f"data.{name}.{key}"] = getattr(corpus, key, None)
-    return TrainerInfo(command, "Eole", {"Eole": RELEASE, "torch": str(torch.__version__)}, known)
+    versions, idle = {"Eole": RELEASE, "torch": str(torch.__version__)}, ["*.attn.linear_cover.*"]
+    return with_option_names(TrainerInfo(command, "Eole", versions, known, never_used=idle))
 
 
 def batch_from_call(model: Any, native: Any, args: tuple[Any, ...], kwargs: Any) -> Batch:
@@ -69,6 +71,7 @@ class EoleAdapter:
     """The `Adapter` for a model of Eole."""
 
     groups = groups()
+    row_axis = 0
     neighbours_matter = False
     copies_words = False
     reads_targets = True  # A language model reads them after the source, as a prompt's answer.

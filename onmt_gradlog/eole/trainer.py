@@ -19,6 +19,7 @@ from ..datatypes.states import Origin
 from ..datatypes.trainers import TrainerInfo
 from ..nmt.host import Host
 from ..nmt.line_numbers import true_line
+from ..nmt.option_names import with_option_names
 from ..nmt.session import Session
 from ..options import Options
 from ..util.ranks import Ranks
@@ -32,10 +33,8 @@ class GradlogTrainer(Trainer):
 
     def train(self, train_iter: Any, train_steps: int, *args: Any, **kwargs: Any) -> Any:
         self._gradlog_session = Session(self._gradlog_host, self._gradlog_options, train_steps)
-        try:
+        with self._gradlog_session:
             return super().train(train_iter, train_steps, *args, **kwargs)
-        finally:
-            self._gradlog_session.close()
 
     def _process_accumulated_batches(
         self, batches: Any, normalization: int, total_stats: Any, report_stats: Any
@@ -89,7 +88,6 @@ def _host(trainer: Any, config: Any, vocabs: Any) -> Host:
         if config.tensorboard and config.tensorboard_log_dir_dated
         else None,
         rank_divisor=ranks.size,
-        never_used=["decoder.attn.linear_cover.*"],
         sees_states=not is_compiled,
         gaps=[gap for gap, applies in gaps.items() if applies],
     )
@@ -103,7 +101,7 @@ def _in_force(config: Any) -> TrainerInfo:
     saved = json.loads((Path(training.train_from) / "config.json").read_bytes()).get("training", {})
     fields = {k: field for k, field in OptimizerConfig.model_fields.items() if k != "reset_optim"}
     in_checkpoint = {key: saved.get(key, field.default) for key, field in fields.items()}
-    return replace(known, config={**known.config, **in_checkpoint})
+    return with_option_names(replace(known, config={**known.config, **in_checkpoint}))
 
 
 class _Batches:

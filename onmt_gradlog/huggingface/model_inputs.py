@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..analysis.token_counts import TokenCounter
 from ..measure.values import start_copy_to_host
 from ..pytorch.batch_labels import BatchLabels
 
@@ -27,12 +28,31 @@ def labels_of(
     sources, mask = inputs.get("input_ids"), inputs.get("attention_mask")
     if sources is None:
         return labels
+    if sources.dim() == 2:
+        labels.token_ids = start_copy_to_host(sources)
+        if mask is not None and mask.shape == sources.shape:
+            labels.mask = start_copy_to_host(mask)
     if translates and mask is not None and mask.dim() == 2:
         labels.source_lengths = start_copy_to_host(mask.sum(dim=1).long())
     if hasattr(tokenizer, "batch_decode"):
         targets = inputs.get("labels") if translates else None
         labels.texts = partial(_texts, tokenizer, sources, targets)
     return labels
+
+
+def token_counter(model: Any, tokenizer: Any) -> TokenCounter:
+    """Without a tokenizer it can only tell copies. A processor holds one."""
+    tokenizer, config = getattr(tokenizer, "tokenizer", tokenizer), getattr(model, "config", None)
+    special = set()
+    for holder in (tokenizer, config):
+        ends = (getattr(holder, f"{name}_token_id", None) for name in ("pad", "bos", "eos"))
+        special |= {number for number in ends if isinstance(number, int)}
+    unknown = getattr(tokenizer, "unk_token_id", None)
+    # GPT-2 calls its end token the unknown one too.
+    sides = {} if unknown is None or unknown in special else {"src": unknown, "tgt": unknown}
+    special |= set(getattr(tokenizer, "all_special_ids", ())) - {unknown}
+    translates = getattr(config, "is_encoder_decoder", False)
+    return TokenCounter(sides, {"src": special, "tgt": special}, translates)
 
 
 def _texts(tokenizer: Any, sources: Tensor, targets: Tensor | None) -> list[str]:

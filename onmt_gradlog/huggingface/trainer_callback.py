@@ -30,10 +30,10 @@ from ..pytorch.unsupported import DEEPSPEED, FSDP_1, refuse_wrappers
 from ..util.intercept import intercept_class
 from ..util.messages import logger
 from ..util.shadow import shadow
-from .model_inputs import labels_of
+from .model_inputs import labels_of, token_counter
 
 FRAMEWORK = "Hugging Face"
-TERMS = Terms(row="sample", schedule=("lr_scheduler_type", "warmup_steps"), translates=False)
+TERMS = Terms(row="sample", warm_up="warmup_steps", schedule=("lr_scheduler_type", "warmup_steps"))
 # Those that can explain a difference between two runs. The rest name folders, hubs and tokens.
 _SETTINGS = (
     *("learning_rate", "lr_scheduler_type", "warmup_steps", "max_grad_norm", "optim"),
@@ -85,7 +85,7 @@ class GradlogCallback(transformers.TrainerCallback):
             _refuse_unrecordable(args, model, prepared)
             optimizer = prepared.optimizer
             folder, first_step = os.path.join(args.output_dir, "gradlog"), state.global_step + 1
-            info = _trainer_info(args, model, optimizer, is_resumed=first_step > 1)
+            info = _trainer_info(args, state, model, optimizer)
             loop = LoopRecorder(
                 model,
                 optimizer,
@@ -131,10 +131,10 @@ class GradlogCallback(transformers.TrainerCallback):
     def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._close()
 
-    def _close(self) -> None:
+    def _close(self, error: BaseException | None = None) -> None:
         training, self._training = self._training, None
         if training:
-            training.loop.close()
+            training.loop.close(error)
 
 
 def _closing_after(
@@ -147,10 +147,11 @@ def _closing_after(
     """Lets go of the model and the folder, so that the user can try again."""
     try:
         return plain(trainer, *args, **kwargs)
-    finally:
+    except BaseException as error:
         callback = reference()
         if callback is not None and callback in trainer.callback_handler.callbacks:
-            callback._close()
+            callback._close(error)
+        raise
 
 
 class _Training:
@@ -170,6 +171,9 @@ class _Training:
         self._losses: list[Tensor] = []
         self._lock = threading.Lock()
         self._model = model = unwrapped(loop.parameters.model)[1]
+        loop.attempt(
+            "the tokenizer", lambda: loop.count_tokens(token_counter(model, self._tokenizer))
+        )
         on_forward = torch.compiler.disable(self._on_forward)
         for context in (
             self.indices.listening(),
@@ -243,12 +247,14 @@ def _why_no_hooks(args: Any) -> str:
     return "DataParallel replicates the model" if args.n_gpu > 1 else ""
 
 
-def _trainer_info(args: Any, model: Any, optimizer: Any, is_resumed: bool) -> TrainerInfo:
+def _trainer_info(args: Any, state: Any, model: Any, optimizer: Any) -> TrainerInfo:
     config = {"model": describe_loop(model, optimizer)["model"]}
     for key in _SETTINGS:
         value = getattr(args, key, None)
         config[key] = getattr(value, "value", value)  # Some are members of an enumeration.
-    if is_resumed:
+    # It may have been given as a share of the run, here or as `warmup_ratio`.
+    config["warmup_steps"] = args.get_warmup_steps(state.max_steps)
+    if state.global_step:
         config |= _restored_settings(optimizer)
     versions = {"transformers": transformers.__version__, "torch": str(torch.__version__)}
     return TrainerInfo("watch", FRAMEWORK, versions, config, TERMS)

@@ -19,7 +19,6 @@ from ..errors import UsageError
 from ..options import NOTHING_ON
 from ..pytorch.batch_labels import BatchLabels
 from ..pytorch.loop_recorder import LoopRecorder, loop_options
-from ..pytorch.mistakes import HiddenClipping
 from ..pytorch.model import describe_loop
 from ..pytorch.sample_indices import SampleIndices
 from ..pytorch.trainer_step import TrainerStep
@@ -30,7 +29,7 @@ from ..util.shadow import shadow
 from .packages import VERSION, Callback
 
 FRAMEWORK = "Lightning"
-TERMS = Terms("sample", "lr", "gradient_clip_val", warm_up="", schedule=(), translates=False)
+TERMS = Terms("sample", "lr", "gradient_clip_val", optimizer="optimizer")
 _SETTINGS = ("gradient_clip_val", "accumulate_grad_batches", "precision", "max_steps", "max_epochs")
 _NEEDED_HOOKS = ("_after_closure", "optimizer_step")
 
@@ -102,6 +101,8 @@ class GradlogCallback(Callback):
             self._fit.validated()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if self._fit and hasattr(self._fit, "loop"):
+            self._fit.loop.close(exception)
         self.teardown(trainer, pl_module, "fit")
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -125,7 +126,6 @@ class _Fit:
         self.losses: list[Tensor] = []
         self._trainer = trainer
         self._validation_names: set[str] = set()
-        self._hidden_clipping = HiddenClipping()
         self.has_loss = False  # Whether the latest `training_step` gave one.
 
     def start(self, loop: LoopRecorder) -> None:
@@ -183,13 +183,11 @@ class _Fit:
             return
         self.loop.renumber(self._trainer.global_step + 1)
         factor = self._trainer.accumulate_grad_batches / (self._step.loss_scale or 1)
-        step = self._step.begin([factor * float(loss) for loss in losses])
+        self._step.begin([factor * float(loss) for loss in losses])
         clip = partial(self._step.clip, torch.nn.utils.clip_grad_norm_)
         with shadow(torch.nn.utils, clip_grad_norm_=clip):
             plain(model, optimizer)
         self._step.before_update()
-        if self.loop.is_writer:
-            self._hidden_clipping.after_step(step.row, step.norms)
 
 
 def _only_optimizer(trainer: Any) -> torch.optim.Optimizer:

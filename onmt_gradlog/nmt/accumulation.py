@@ -48,6 +48,11 @@ class Accumulation:
     def current(self) -> ModelCall:
         return self._calls[-1]
 
+    @property
+    def unfinished(self) -> list[ModelCall]:
+        """The call that the trainer is working on, if there is one."""
+        return [call for call in self._calls[-1:] if not call.is_counted]
+
     def has(self, call: ModelCall) -> bool:
         """Whether the call belongs to the step that is being made."""
         return call in self._calls

@@ -1,13 +1,18 @@
-"""Reads single lines of the training corpora back from their files, as evidence for a finding."""
+"""The text behind a translation model's token ids, as evidence for a finding."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import cast
 
+import numpy as np
+
 from ..analysis.adapter_protocol import Adapter
 from ..analysis.examples import PIECE_MARKERS
+from ..analysis.token_counts import TokenCounter
 from ..datatypes.states import Origin
 from ..datatypes.trainers import TrainerInfo
+from ..diagnose.facts import UnknownWords
 from ..errors import UsageError
 from ..util.text import lines_at
 
@@ -49,3 +54,24 @@ class CorpusText:
                 targets = lines_at(files.tgt, numbers) if files.tgt else {}
                 return [(source, targets.get(number)) for number, source in sources.items()]
         return []
+
+
+def token_counter(
+    adapter: Adapter, tokens_of: Callable[[Sequence[Origin], str], list[str]]
+) -> TokenCounter:
+    """`tokens_of` gives the tokens of one side of some lines, as they are in the text."""
+    vocabulary = adapter.vocabulary
+    sides = {"src": vocabulary.src, "tgt": vocabulary.tgt}
+    ids = {side: {word: i for i, word in enumerate(words)} for side, words in sides.items()}
+    unknown = {side: ids[side].get(vocabulary.unknown, -1) for side in sides}
+    as_target = np.array([ids["tgt"].get(word, unknown["tgt"]) for word in vocabulary.src])
+    if adapter.copies_words:  # Then an unknown target word can still be copied.
+        del unknown["tgt"]
+
+    def look_up(origins: Sequence[Origin], side: str) -> UnknownWords:
+        text = tokens_of(origins, side)
+        lacking = Counter(token for token in text if token not in ids[side])
+        return UnknownWords([token for token, _ in lacking.most_common()], text, sides[side])
+
+    special = {side: {ids[side].get(token, -1) for token in ("<s>", "</s>")} for side in sides}
+    return TokenCounter(unknown, special, not adapter.is_language_model, as_target.take, look_up)

@@ -112,7 +112,8 @@ class Host:
     resumed_from: Path | None = None
     tensorboard_dir: str | None = None
     rank_divisor: int = 1  # What the all-reduce divides by.
-    never_used: Sequence[str] = ()
+    # What was found out before the training began. The log has told the user already.
+    early_facts: Sequence[object] = ()
     detaches_decoder: bool = False  # As a loss in shards does, before the generator.
     sees_states: bool = True  # Hooks do not reach into a compiled model.
     gaps: Sequence[str] = ()  # What cannot be recorded here, in words for the log.

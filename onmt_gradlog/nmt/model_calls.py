@@ -38,7 +38,8 @@ class ModelCall:
     autocast: Callable[[], AbstractContextManager[object]]
     reached_backward: bool = False
     is_counted: bool = False  # The trainer does not count a call that ran out of memory.
-    source_lengths: Tensor | None = None  # On its way to the host.
+    source_lengths: Tensor | None = None  # This and the next are on their way to the host.
+    source_ids: Tensor | None = None
     _trap: ErrorTrap = field(default_factory=ErrorTrap)
     # The criterion's calls, on their way to the host. A loss in shards makes several.
     _gold: list[Tensor] = field(default_factory=list)
@@ -70,6 +71,7 @@ class ModelCall:
         self._gold.append(start_copy_to_host(gold))
         if self.source_lengths is None:
             self.source_lengths = start_copy_to_host(self.batch.src_lengths)
+            self.source_ids = start_copy_to_host(self.batch.src)
 
     def _tokens_seen(self) -> int:
         return sum(map(len, self._gold))

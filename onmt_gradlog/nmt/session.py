@@ -1,8 +1,10 @@
 """Joins a recorder to one translation trainer, for the length of its training."""
 
+import atexit
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import groupby
 
@@ -11,23 +13,26 @@ from ..analysis.evaluation import choose_states
 from ..capture.parameters import Parameters
 from ..capture.state_capture import Selection
 from ..datatypes.rows import StepRow
+from ..diagnose.evidence import Suspect
 from ..diagnose.facts import DroppedBatches, UntrainedParameters
 from ..edits import state_file
 from ..errors import NonFiniteGradient, UsageError
 from ..options import Options
+from ..training.quantities.activations import Activations, Batch
+from ..training.quantities.batch_lines import TokenCheck
+from ..training.quantities.hidden_states import HiddenStates
 from ..training.quantity import Passes
 from ..training.recorder import Recorder
 from ..util.messages import describe_error, logger
 from ..util.shadow import shadow
 from .accumulation import Accumulation, StepWork
-from .activations import Activations
 from .batch_states import BatchStates
 from .checkpointing import Checkpointing
-from .corpus_text import CorpusText
+from .corpus_text import CorpusText, token_counter
 from .host import Host, Statistics
+from .inner_layers import inner_sites, real_tokens
 from .optimizer_step import recorded_step
 from .probes import Probes
-from .token_counts import TokenCounter
 from .translation_batch import TranslationBatch
 
 
@@ -44,6 +49,7 @@ class Session:
             if self._recorder.is_writer:
                 self._open()
         self.undo.enter_context(self._checkpointing.attached())
+        atexit.register(self.close)  # A fork may take its steps without calling `train`.
 
     @contextmanager
     def accumulating(
@@ -67,8 +73,23 @@ class Session:
             metrics |= getattr(stats, "computed_metrics", None) or {}
             self._recorder.validated(step, {name: float(value) for name, value in metrics.items()})
 
-    def close(self) -> None:
+    def __enter__(self) -> "Session":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self.close(error)
+
+    def close(self, error: BaseException | None = None) -> None:
+        atexit.unregister(self.close)
         self.undo.close()
+        if self._recorder.is_writer:
+            self._recorder.close(self._host.optim.training_step, error, self._unfinished_rows)
+
+    def _unfinished_rows(self) -> list[Suspect]:
+        if not (self._passes.unfinished and self._adapter):
+            return []
+        batch = TranslationBatch(self._passes.unfinished, self._host.model, self._adapter, 1.0)
+        return batch.unfinished_rows()
 
     def _step(
         self,
@@ -133,17 +154,30 @@ class Session:
         host, first_step = self._host, self._host.optim.training_step
         parameters = Parameters(host.model, lambda: host.groups, host.optim._optimizer)
         last_step = train_steps if train_steps > 0 else None
+        why_no_hooks = "" if host.sees_states else "the model is compiled"
         self._recorder = Recorder(
-            options, parameters, host.trainer, host.ranks, first_step, last_step, host.never_used
+            options, parameters, host.trainer, host.ranks, first_step, last_step, why_no_hooks
         )
         self._passes = Accumulation(host, self._recorder)
         if self._recorder.is_writer and (adapter := self._adapter):
             text = CorpusText(host.trainer, adapter)
-            self._recorder.add(TokenCounter(self._recorder.setup, adapter, self._passes, text))
+            counter = replace(token_counter(adapter, text.tokens), is_copy_in_files=text.is_copy)
+            self._recorder.add(TokenCheck(self._recorder.setup, counter))
             if options.log_hidden_states:
                 self._add_states(adapter, options)
+            else:
+                self._recorder.add(HiddenStates(self._recorder.setup))
+            if host.sees_states:
+                sites = inner_sites(adapter)
+                batch = partial(self._batch_of_call, adapter)
+                self._recorder.add(Activations(self._recorder.setup, lambda: sites, batch))
         if first_step > 1 and host.resumed_from:
             state_file.restore(self._recorder.edits, state_file.beside(host.resumed_from))
+
+    def _batch_of_call(self, adapter: Adapter) -> Batch:
+        call = self._passes.current
+        tokens = real_tokens(call.batch, adapter.vocabulary.padding)
+        return Batch(tokens, lambda: call.is_counted, call.batches.is_time_first, lambda: True)
 
     def _add_states(self, adapter: Adapter, options: Options) -> None:
         recorder, layout = self._recorder, adapter.layout
@@ -152,15 +186,15 @@ class Session:
         keys = choose_states("gradlog_states", options.gradlog_states, offered, withheld)
         if self._host.sees_states:
             # Fused attention gives no weights, so we get them from a twin of its module.
-            inner = [*layout.attention_layers, *layout.feed_forward_layers]
-            reasons = (recorder.setup.experiments.obstacle(layer.module) for layer in inner)
+            reasons = map(recorder.setup.experiments.obstacle, layout.attentions)
             obstacle = next(filter(None, reasons), "")
             if obstacle:
-                logger.warning("gradlog does not look into the attention heads, since %s", obstacle)
+                logger.warning(
+                    "gradlog does not record the attention's weights, since %s", obstacle
+                )
             seen = [key for key in keys if not (obstacle and "attention" in key.signal)]
             selection = Selection(layout, seen)
             recorder.add(BatchStates(recorder.setup, selection, adapter.vocabulary, self._passes))
-            recorder.add(Activations(recorder.setup, adapter, self._passes, obstacle))
         if options.gradlog_probe_src:
             recorder.add(Probes(recorder.setup, adapter, keys, recorder.last_step))
         if options.gradlog_heads and not layout.attentions:
@@ -171,8 +205,9 @@ class Session:
     def _open(self) -> None:
         recorder, parameters = self._recorder, self._recorder.parameters
         recorder.open(self._checkpointing.continues, self._host.tensorboard_dir)
-        self.undo.callback(recorder.close)
         untrained = UntrainedParameters(list(parameters.hidden()), parameters.unheld())
-        recorder.notice(recorder.schedule.first_step, untrained)
+        first_step = recorder.schedule.first_step
+        recorder.notice(first_step - 1, *self._host.early_facts, is_logged=False)
+        recorder.notice(first_step, untrained, DroppedBatches(0, 0, False, made_update=True))
         for gap in self._host.gaps:
             logger.info("gradlog: %s", gap)

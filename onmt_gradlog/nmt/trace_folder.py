@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 from tqdm import tqdm
 
 from ..analysis.adapter_protocol import Loaded
 from ..datatypes.measurements import STATE, Measurement
 from ..datatypes.outputs import SentenceStates
 from ..datatypes.rows import StepRow
-from ..diagnose.facts import StepFacts
-from ..diagnose.rule import RunContext
+from ..diagnose.facts import GradientNorms
 from ..errors import UsageError
 from ..measure.state_pools import StatePool
 from ..options import Options
@@ -18,18 +19,24 @@ from ..store import launches
 from ..store.folder import TRANSLATIONS, whole_or_absent
 from ..store.writer import RunWriter
 from ..training.destination import StrictDestination
-from ..training.diagnosis import Diagnosis
-from ..training.failure_boundary import NoBoundary
 from ..training.guard import checked_norms
+from ..training.judging import Judging
 from ..training.measuring import Measuring
 from ..training.quantities.gradients import Gradients
 from ..training.quantity import Outputs, Passes, Quantity, Setup, StepContext
-from ..training.recorder import describe_parameters
 from ..training.schedule import Due, Schedule
 from ..training.selected_parameters import SelectedParameters
+from ..util.failure_boundary import NoBoundary
 from ..util.ranks import Ranks
 from .tracing import Request, Tracer
 from .weight_distances import WeightDistances
+
+
+class _Place(NamedTuple):
+    """Of one checkpoint among those of a trace."""
+
+    continues: bool
+    is_last: bool
 
 
 def trace_to_folder(
@@ -57,7 +64,8 @@ def trace_to_folder(
             if loaded is None or len(by_step) > 1:
                 loaded = None
                 loaded = load(path)
-            _write_step(loaded, path, request, output, index > 0, distances, progress.update)
+            place = _Place(index > 0, index == len(by_step) - 1)
+            _write_step(loaded, path, request, output, place, distances, progress.update)
     return lines
 
 
@@ -66,7 +74,7 @@ def _write_step(
     path: str,
     request: Request,
     output: str,
-    continues: bool,
+    place: _Place,
     distances: WeightDistances | None,
     advance: Callable[[int], object],
 ) -> None:
@@ -77,24 +85,28 @@ def _write_step(
     about |= {"checkpoint": path, "text": texts}
     destination, boundary = StrictDestination(is_writer=True), NoBoundary()
     destination.open(
-        RunWriter(output, loaded.step, about, key="-output", continues=lambda _: continues)
+        RunWriter(output, loaded.step, about, key="-output", continues=lambda _: place.continues)
     )
     selected = SelectedParameters(parameters, options)
     setup = Setup(options, parameters, selected, Schedule(options, loaded.step))
     measuring = Measuring(destination, boundary)
     measuring.quantities += [_TracedSentences(setup, tracer, advance), Gradients(setup)]
-    run = RunContext(loaded.trainer)
-    describe_parameters(run, parameters)
-    diagnosis = Diagnosis(run, destination, boundary)
-    diagnosis.start()
+    judging = Judging(loaded.trainer, measuring, destination, boundary)
+    judging.describe(parameters)
+    judging.start()
     try:
         weights = (distances or WeightDistances()).measurement(setup, bool(distances))
-        facts = _measure(measuring, loaded.step, weights)
+        row, facts = _measure(measuring, loaded.step, weights)
         if distances:
             destination.write(lambda writer: writer.write(loaded.step, weights))
-        diagnosis.on_checkpoint(facts)
-        overview = {"loss": facts.row.loss, "grad_norm": facts.row.grad_norm}
-        destination.write(lambda writer: writer.write_step(facts.row, overview))
+        # Values that are not finite leave nothing to judge. And an early checkpoint of a good run
+        # has not learnt yet, so only the last one is judged by what it makes of the lines.
+        if place.is_last and not any(map(_has_bad_values, facts)):
+            facts += tracer.facts()
+        judging.notice(loaded.step, *facts)
+        judging.store_outcomes()
+        overview = {"loss": row.loss, "grad_norm": row.grad_norm}
+        destination.write(lambda writer: writer.write_step(row, overview))
         destination.write(lambda writer: writer.sync())
         if request.decode:
             with whole_or_absent(Path(output) / TRANSLATIONS) as file:
@@ -105,19 +117,29 @@ def _write_step(
         destination.close()
 
 
-def _measure(measuring: Measuring, step_number: int, weights: Measurement) -> StepFacts:
+def _measure(
+    measuring: Measuring, step_number: int, weights: Measurement
+) -> tuple[StepRow, list[object]]:
     """A checkpoint is like a skipped step: it has gradients, and makes no update."""
     row = StepRow(step_number, site="accumulated", skipped=True)
     step = StepContext(row, Due(True, True, True, True), Passes(), gradients={})
     measuring.begin(step)
-    measuring.emit("read_gradients", step)
-    measuring.emit("on_gradients", step)
+    measuring.emit(Quantity.read_gradients, step)
+    measuring.emit(Quantity.on_gradients, step)
     measuring.finish(step, Ranks(), is_sharded=False)
     norms = step.norms or checked_norms(step.gradients)
+    facts = [*step.observations, weights]
     if step.gradients and not norms.nonfinite.any():
         row.grad_norm = norms.total
-    by_name = dict(zip(step.gradients, norms.values.tolist(), strict=True))
-    return StepFacts(row, by_name, [*step.observations, weights])
+        by_name = dict(zip(step.gradients, norms.values.tolist(), strict=True))
+        facts.append(GradientNorms(by_name, norms.total))
+    if bad := list(filter(_has_bad_values, facts)):
+        return row, [weights, *bad]
+    return row, facts
+
+
+def _has_bad_values(fact: object) -> bool:
+    return isinstance(fact, Measurement) and bool(np.nansum(fact.stats.get("nonfinite", 0)))
 
 
 class _TracedSentences(Quantity):

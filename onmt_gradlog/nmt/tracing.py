@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import pandas as pd
 from torch import Tensor
@@ -18,6 +19,7 @@ from ..measure.state_pools import FlowPool
 from ..options import globs
 from ..store import sentence_files
 from ..util.messages import logger
+from .checkpoint_facts import MOST_LINES, facts_of_lines
 
 
 @dataclass(frozen=True, repr=False)
@@ -121,6 +123,16 @@ class Tracer:
             if self._request.attribute:
                 attribute(self._adapter, self._request.attribute, examples, found)
             yield found
+
+    def facts(self) -> Iterator[object]:
+        """For the rules, from the first lines."""
+        request, reason = self._request, ""
+        if request.decode:
+            reason = "the targets are the model's own translations"
+        elif not (request.corpus.tgt or self._adapter.is_language_model):
+            reason = f"no targets were given with {request.name('tgt')}"
+        examples = list(islice(self._tokenizer.examples(), MOST_LINES))
+        return facts_of_lines(self._adapter, examples, request.corpus.files, reason)
 
     def _translated(self, examples: Sequence[Example]) -> list[Example]:
         with evaluating(self._adapter):

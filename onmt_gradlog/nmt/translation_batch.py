@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
@@ -14,6 +15,7 @@ from ..analysis.micro_batch import ALL_ROWS, NO_TOKEN, Predictions, RowInput
 from ..capture.attention import unfused
 from ..datatypes.lines import Lines
 from ..datatypes.states import Origin
+from ..diagnose.evidence import Suspect
 from ..errors import CannotRun
 from ..util.twin import Twin
 from .model_calls import ModelCall
@@ -43,7 +45,9 @@ class TranslationBatch:
     def obstacle(self) -> str:
         return "" if self._adapter else "this model is not one of the framework's text models"
 
-    def run_again(self, twin: Twin, rows: slice = ALL_ROWS, autocast: bool = True) -> "_Rerun":
+    def run_again(
+        self, twin: Twin, rows: slice = ALL_ROWS, autocast: bool = True
+    ) -> "TranslationRerun":
         if self._adapter is None:
             raise CannotRun(self.obstacle())
         adapter, results = self._adapter.on(twin), []
@@ -60,7 +64,7 @@ class TranslationBatch:
                 call.autocast() if autocast else nullcontext(),
             ):
                 results.append((batch, forward(adapter, batch)))
-        return _Rerun(results, adapter.vocabulary.padding, self._divisor)
+        return TranslationRerun(results, adapter.vocabulary.padding, self._divisor)
 
     def _read_lines(self) -> Lines:
         first = self._calls[0]
@@ -69,7 +73,7 @@ class TranslationBatch:
             return Lines.without_losses(origins or [])
         lines = Lines.without_losses(origins or [Origin(None, None)] * len(first.batch.gold))
         lines.texts, lines.last_lines = self._texts, self._last_lines
-        lines.row_axis = 1 if first.batches.is_time_first else 0
+        lines.row_axis = self._adapter.row_axis
         results = [call.token_results for call in self._calls if call.token_results]
         if len(results) == len(self._calls) and first.source_lengths is not None:
             gold = np.hstack([result.gold for result in results])
@@ -77,9 +81,24 @@ class TranslationBatch:
             is_token = gold != self._adapter.vocabulary.padding
             lines.tokens, lines.target_ids = is_token.sum(axis=1), gold[is_token]
             lines.summed_losses = -log_probs.sum(axis=1, dtype=np.float64, where=is_token)
+            lines.source_ids = self._source_ids
             if not self._adapter.is_language_model:
                 lines.source_tokens = first.source_lengths.numpy()
         return lines
+
+    def unfinished_rows(self) -> list[Suspect]:
+        """For a batch whose pass has failed, and so has no losses."""
+        assert self._adapter is not None
+        lines, sentences = self.lines(), self._adapter.vocabulary.sentences(self._calls[0].batch)
+        return [
+            Suspect(origin, one.text, tokens=len(one.tgt), source_tokens=len(one.src))
+            for origin, one in zip(lines.origins, sentences, strict=True)
+        ]
+
+    def _source_ids(self) -> list[ndarray]:
+        ids, lengths = self._calls[0].source_ids, self._calls[0].source_lengths
+        assert ids is not None and lengths is not None
+        return [row[:length] for row, length in zip(ids.numpy(), lengths.tolist(), strict=True)]
 
     def _texts(self) -> list[str]:
         assert self._adapter is not None
@@ -95,7 +114,7 @@ class TranslationBatch:
         ]
 
 
-class _Rerun:
+class TranslationRerun:
     """The predictions of a batch's calls. Its parts are computed when they are asked for."""
 
     def __init__(

@@ -36,6 +36,7 @@ class OpenNMTAdapter:
     """The `Adapter` for a model of OpenNMT-py."""
 
     groups = GROUPS
+    row_axis = 1 if GENERATION.is_time_first else 0
     source_padding_matters = False  # Where it does, the neighbours matter too.
 
     def __init__(

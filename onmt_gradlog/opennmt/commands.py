@@ -23,7 +23,7 @@ def train() -> None:
 
 def load(path: str, device: torch.device) -> Loaded:
     adapter, step, opt = loading.load_model(path, device)
-    return Loaded(adapter, step, in_force.of_checkpoint(opt))
+    return Loaded(adapter, step, in_force.as_given("trace", opt))
 
 
 def translate(argv: Sequence[str]) -> None:

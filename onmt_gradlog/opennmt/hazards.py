@@ -8,6 +8,8 @@ import torch
 from onmt.decoders import str2dec
 from onmt.encoders import str2enc
 
+from ..datatypes.findings import Cure
+from ..diagnose.facts import Remark
 from ..errors import UsageError
 from ..nmt.host import TENSOR_PARALLEL
 from . import release
@@ -39,42 +41,54 @@ def naming_unknown_types(opt: Namespace) -> Iterator[None]:
         raise
 
 
-def known_crashes(opt: Namespace) -> Iterator[str]:
-    """Each is a setting, what goes wrong with it, and the cure."""
+def known_crashes(opt: Namespace) -> Iterator[Remark]:
+    def use(key: str, fault: str, cure: str) -> Remark:
+        return Remark(key, fault, Cure.manual(cure))
+
+    def change(key: str, fault: str, **changes: object) -> Remark:
+        return Remark(key, fault, Cure.setting(changes))
+
     if opt.optim == "sparseadam" and opt.max_grad_norm > 0:
-        yield "optim: sparseadam cannot clip sparse gradients; set max_grad_norm: 0"
+        yield change("optim", "optim: sparseadam cannot clip sparse gradients", max_grad_norm=0)
     if opt.truncated_decoder > 0 and release.truncation_crashes():
-        yield (
-            "truncated_decoder fails on any longer target; use OpenNMT-py 3.1.1, or apply "
-            "3.5.1-truncated-bptt.patch, which is in patches/ of a clone, and after pip install in "
-            "share/onmt-gradlog/patches of the environment"
+        yield use(
+            "truncated_decoder",
+            "truncated_decoder fails on any longer target",
+            "use OpenNMT-py 3.1.1, or apply 3.5.1-truncated-bptt.patch, which is in patches/ of a "
+            "clone, and after pip install in share/onmt-gradlog/patches of the environment",
         )
     if opt.generator_function == "sparsemax" and release.SPARSEMAX_LOSS_CRASHES:
-        yield "generator_function: sparsemax fails in the loss; use softmax"
+        fault = "generator_function: sparsemax fails in the loss"
+        yield change("generator_function", fault, generator_function="softmax")
     if opt.decoder_type == "rnn" and not opt.input_feed:
         needing = ["copy_attn", "coverage_attn"]
         if release.GATE_NEEDS_INPUT_FEED:
             needing.append("context_gate")
-        yield from (f"{key} needs input_feed: 1" for key in needing if getattr(opt, key))
+        for key in filter(vars(opt).get, needing):
+            yield change(key, f"{key} needs input_feed: 1", input_feed=1)
     if opt.train_from and release.SOME_CHECKPOINTS_DO_NOT_LOAD:
         if opt.copy_attn or opt.encoder_type == "cnn":
-            yield "train_from cannot load a copy_attn or CNN checkpoint; use OpenNMT-py 3.1.1"
+            fault = "train_from cannot load a copy_attn or CNN checkpoint"
+            yield use("train_from", fault, "use OpenNMT-py 3.1.1")
         if opt.aan_useffn and not opt.add_ffnbias:
-            yield "train_from cannot load an aan_useffn checkpoint made without add_ffnbias: true"
+            fault = "train_from cannot load an aan_useffn checkpoint made without add_ffnbias: true"
+            yield use("aan_useffn", fault, "use OpenNMT-py 3.1.1")
     if opt.copy_attn and opt.gpu_ranks and release.COPY_FAILS_ON_A_GPU:
-        yield "copy_attn fails on a GPU; use OpenNMT-py 3.4.3"
+        yield use("gpu_ranks", "copy_attn fails on a GPU", "use OpenNMT-py 3.4.3")
     if opt.encoder_type == "cnn" and len(opt.dropout) > 1:
-        yield "encoder_type: cnn fails when dropout changes; give one dropout value"
+        yield use(
+            "dropout", "encoder_type: cnn fails when dropout changes", "give one dropout value"
+        )
     unfit = {"rnn": ("transformer", "cnn"), "cnn": ("rnn", "brnn", "mean", "transformer")}
     if opt.encoder_type in unfit.get(opt.decoder_type, ()):
-        yield (
-            f"decoder_type: {opt.decoder_type} cannot read encoder_type: {opt.encoder_type}; "
-            "use the same type for both"
-        )
-    if 0 in (opt.report_every, opt.valid_steps):
-        yield "report_every and valid_steps are divisors; use a large number in place of 0"
+        fault = f"decoder_type: {opt.decoder_type} cannot read encoder_type: {opt.encoder_type}"
+        yield use("decoder_type", fault, "use the same type for both")
+    for key in ("report_every", "valid_steps"):
+        if getattr(opt, key) == 0:
+            yield use(key, f"{key} is a divisor", "use a large number in place of 0")
     if opt.world_size > 1 and not _torch_can_use_numpy():
-        yield "saving from several processes fails with this torch and NumPy; install 'numpy<2'"
+        fault = "saving from several processes fails with this torch and NumPy"
+        yield use("world_size", fault, "install 'numpy<2'")
 
 
 def _torch_can_use_numpy() -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..datatypes.trainers import TrainerInfo
+from ..nmt.option_names import with_option_names
 from . import loading, release
 from .keys import CORPUS_KEYS
 
@@ -28,8 +29,8 @@ _OPTIMIZER_KEYS = (
 )
 
 
-def of_checkpoint(opt: Namespace) -> TrainerInfo:
-    return TrainerInfo("trace", FRAMEWORK, _VERSIONS, _known(opt))
+def as_given(command: str, opt: Namespace) -> TrainerInfo:
+    return _described(command, _known(opt))
 
 
 def of_trainer(trainer: Any, opt: Namespace) -> TrainerInfo:
@@ -41,7 +42,15 @@ def of_trainer(trainer: Any, opt: Namespace) -> TrainerInfo:
         if opt.reset_optim in ("none", "states"):
             saved = loading.read(opt.train_from)["opt"] if model_opt is opt else model_opt
             config |= {key: getattr(saved, key) for key in _OPTIMIZER_KEYS if hasattr(saved, key)}
-    return TrainerInfo("train", FRAMEWORK, _VERSIONS, config)
+    return _described("train", config)
+
+
+def _described(command: str, config: dict[str, object]) -> TrainerInfo:
+    # OpenNMT builds these for `copy_attn`, `coverage_attn` and ggnn, and leaves them idle.
+    idle = ["decoder.copy_attn.linear_out.*", "decoder.attn.linear_cover.*"]
+    if config.get("encoder_type") == "ggnn":
+        idle += ["encoder.in_*", "encoder.out_*", "encoder.embed.*"]
+    return with_option_names(TrainerInfo(command, FRAMEWORK, _VERSIONS, config, never_used=idle))
 
 
 def _known(opt: Namespace) -> dict[str, object]:

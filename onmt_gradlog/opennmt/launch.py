@@ -11,12 +11,15 @@ from typing import Any
 from onmt import train_single
 from onmt.utils.logging import init_logger
 
+from ..diagnose.diagnosis import Diagnosis, log_finding, refuse_unknown_rules
+from ..diagnose.facts import KnownCrashes
+from ..diagnose.rule import RunContext
 from ..errors import UsageError, exit_on_error
 from ..nmt.config_checks import check_model_folder
 from ..nmt.processes import adopting_trainer, as_one_rank, exiting_as_ranks_do
 from ..options import NOTHING_ON, Options
 from ..util.messages import logger
-from . import config, release
+from . import config, in_force, release
 from .hazards import known_crashes, naming_unknown_types, refuse_unrecordable
 from .inputs import checked_inputs
 from .installed import GENERATION
@@ -35,10 +38,10 @@ def run_training(
     with exit_on_error(PROGRAM):
         parsed = config.parse(parser, sys.argv[1:] if argv is None else argv)
         opt, options = parsed.opt, parsed.options
-        _preflight(parsed)
+        early_facts = _preflight(parsed)
         home = sys.modules[train.__module__]
         # Workers are spawned afresh, so what they need must travel as the function they run.
-        worker = partial(_work, home.single_main, options)
+        worker = partial(_work, home.single_main, options, early_facts)
         with (
             GENERATION.using_worker(home, worker),
             checked_inputs(opt),
@@ -47,7 +50,8 @@ def run_training(
             train(opt)
 
 
-def _preflight(parsed: config.Config) -> None:
+def _preflight(parsed: config.Config) -> list[object]:
+    """Returns the facts of the config. Their findings are logged now, since a crash may follow."""
     opt, options = parsed.opt, parsed.options
     try:
         init_logger(opt.log_file)
@@ -56,8 +60,11 @@ def _preflight(parsed: config.Config) -> None:
     check_model_folder("save_model", os.path.dirname(opt.save_model))
     for warning in filter(None, [release.untested_warning(), *parsed.warnings]):
         logger.warning(warning)
-    for crash in known_crashes(opt):
-        logger.warning("OpenNMT-py %s is known to crash here: %s", release.NAME, crash)
+    refuse_unknown_rules(options.gradlog_ignore)
+    facts: list[object] = [KnownCrashes(list(known_crashes(opt)))]
+    run = RunContext(in_force.as_given("train", opt))
+    for finding in Diagnosis(run, options.gradlog_ignore).judge(0, facts):
+        log_finding(finding)
     if options.active:
         refuse_unrecordable(
             opt.world_size > 1 and getattr(opt, "parallel_mode", None) == "tensor_parallel",
@@ -65,10 +72,16 @@ def _preflight(parsed: config.Config) -> None:
         )
     else:
         logger.info(NOTHING_ON)
+    return facts
 
 
 def _work(
-    single_main: Callable[..., Any], options: Options, opt: Namespace, *args: Any, **kwargs: Any
+    single_main: Callable[..., Any],
+    options: Options,
+    early_facts: Sequence[object],
+    opt: Namespace,
+    *args: Any,
+    **kwargs: Any,
 ) -> None:
     """The body of one training process."""
     with ExitStack() as stack:
@@ -77,6 +90,8 @@ def _work(
             stack.enter_context(as_one_rank(PROGRAM, device_id))
             stack.enter_context(checked_inputs(opt))
         if options.active:
-            stack.enter_context(adopting_trainer(train_single, partial(adopt, options)))
+            stack.enter_context(
+                adopting_trainer(train_single, partial(adopt, options, early_facts))
+            )
         stack.enter_context(naming_unknown_types(opt))
         single_main(opt, *args, **kwargs)

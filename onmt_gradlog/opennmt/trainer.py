@@ -1,7 +1,8 @@
 """OpenNMT's trainer, with the recorder."""
 
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from onmt.trainer import Trainer
@@ -22,6 +23,7 @@ class GradlogTrainer(Trainer):
 
     _gradlog_options = Options()
     _gradlog_session: Session | None = None
+    _gradlog_early_facts: Sequence[object] = ()
 
     def __init__(
         self, *args: object, gradlog: Mapping[str, object] | None = None, **kwargs: object
@@ -38,11 +40,10 @@ class GradlogTrainer(Trainer):
     def train(self, train_iter: Any, train_steps: int, *args: object, **kwargs: object) -> Any:
         session = self._gradlog_start(train_steps)
         try:
-            return super().train(train_iter, train_steps, *args, **kwargs)
+            with session or nullcontext():
+                return super().train(train_iter, train_steps, *args, **kwargs)
         finally:
-            if session:
-                self._gradlog_session = None
-                session.close()
+            self._gradlog_session = None
 
     def _gradient_accumulation(
         self,
@@ -72,7 +73,9 @@ class GradlogTrainer(Trainer):
         return self._gradlog_session
 
 
-def adopt(options: Options, trainer: Any, opt: Namespace, vocabs: Any) -> GradlogTrainer:
+def adopt(
+    options: Options, early_facts: Sequence[object], trainer: Any, opt: Namespace, vocabs: Any
+) -> GradlogTrainer:
     """Put our class in front of a built trainer's own, whichever subclass that is."""
     built = type(trainer)
     if not isinstance(trainer, Trainer):
@@ -82,4 +85,5 @@ def adopt(options: Options, trainer: Any, opt: Namespace, vocabs: Any) -> Gradlo
     elif not isinstance(trainer, GradlogTrainer):
         trainer.__class__ = type(f"Gradlog{built.__name__}", (GradlogTrainer, built), {})
     trainer._gradlog_options, trainer._gradlog_opt, trainer._gradlog_vocabs = options, opt, vocabs
+    trainer._gradlog_early_facts = early_facts
     return trainer

@@ -71,7 +71,7 @@ def start_session(
         resumed_from=Path(resumed.removesuffix(".pt") + ".pt") if resumed else None,
         tensorboard_dir=os.path.join(board.log_dir, "gradlog") if board else None,
         rank_divisor=ranks.size if release.ALL_REDUCE_AVERAGES else 1,
-        never_used=_never_used(trainer.model),
+        early_facts=trainer._gradlog_early_facts,
         detaches_decoder=bool(getattr(trainer, "shard_size", 0)),
         gaps=batches.gaps,
     )
@@ -81,14 +81,6 @@ def start_session(
     if ranks.size > 1 and release.ALL_REDUCE_RACES:
         session.undo.enter_context(_waiting_for_all_reduce())
     return session
-
-
-def _never_used(model: Any) -> list[str]:
-    """Globs of what OpenNMT builds for `copy_attn`, `coverage_attn` and ggnn, and leaves idle."""
-    idle = ["decoder.copy_attn.linear_out.*", "decoder.attn.linear_cover.*"]
-    if type(getattr(model, "encoder", None)).__name__ == "GGNNEncoder":
-        idle += ["encoder.in_*", "encoder.out_*", "encoder.embed.*"]
-    return idle
 
 
 class _Batches:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+import torch
+from numpy import ndarray
 from torch import Tensor
 
 _Item = TypeVar("_Item")
@@ -19,7 +21,22 @@ class BatchLabels:
     ids: Sequence[int | None] | None = None  # A callback has None where it knows no index.
     # A callback can tell these too.
     texts: Callable[[], Sequence[str]] | None = None
-    source_lengths: Tensor | None = None  # On its way to the host.
+    source_lengths: Tensor | None = None  # This and the next two are on their way to the host.
+    token_ids: Tensor | None = None
+    mask: Tensor | None = None  # Of the real tokens among those.
+
+    def real_tokens(self) -> Tensor | None:
+        """(rows, time), true at the real tokens."""
+        if not self.lengths:
+            return None
+        return torch.arange(max(self.lengths)) < torch.tensor(self.lengths)[:, None]
+
+    def ids_by_row(self) -> list[ndarray]:
+        if self.token_ids is None:
+            return []
+        if self.mask is None:
+            return list(self.token_ids.numpy())
+        return [ids[mask != 0].numpy() for ids, mask in zip(self.token_ids, self.mask, strict=True)]
 
 
 def checked_labels(

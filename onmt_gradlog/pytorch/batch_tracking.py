@@ -3,12 +3,15 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
+from itertools import repeat
 
 import torch
 from torch import Tensor, nn
 
 from ..capture.packed_tensors import PackedTensors
 from ..capture.real_graph import RealGraph
+from ..datatypes.states import Origin
+from ..diagnose.evidence import Suspect
 from ..errors import CannotRun
 from ..training.recorder import Recorder
 from ..util.error_trap import ErrorTrap
@@ -17,7 +20,7 @@ from ..util.messages import describe_error
 from ..util.passes import is_in_backward_pass, is_plain_training_pass
 from .batch_labels import BatchLabels
 from .cross_entropy import criterion_under
-from .loop_batch import LoopBatch
+from .loop_batch import CORPUS, LoopBatch
 from .model import unwrapped
 from .module_calls import Output, RecordedCall, RowAxes, call_for_outputs
 
@@ -80,6 +83,15 @@ class BatchTracker:
             if trap.error:
                 batch.failure = describe_error(trap.error)
         return batches
+
+    def unfinished_rows(self) -> list[Suspect]:
+        """Of the batch that the loop has begun last, unless a step has used it."""
+        if not self._batches:
+            return []
+        labels = self._batches[-1].labels
+        lengths = labels.lengths or list(map(len, labels.ids_by_row())) or repeat(0)
+        rows = zip(labels.ids or (), lengths, strict=False)
+        return [Suspect(Origin(CORPUS, number), "", tokens=length) for number, length in rows]
 
     def close(self) -> None:
         self._stop_listening()

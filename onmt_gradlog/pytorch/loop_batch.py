@@ -89,6 +89,7 @@ class LoopBatch:
         labels = self.labels
         lines = Lines.without_losses([Origin(CORPUS, number) for number in labels.ids or ()])
         lines.texts = labels.texts or (lambda: [" ".join(row) for row in labels.tokens or ()])
+        lines.source_ids = labels.ids_by_row
         if tokens := self.tokens:
             gold, log_probs = tokens.gold, tokens.by_row(tokens.criterion.log_probs)
             is_token = gold != NO_TOKEN

@@ -3,20 +3,26 @@
 import atexit
 import math
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from multiprocessing.util import Finalize
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..analysis.token_counts import TokenCounter
 from ..capture.parameters import Parameters
 from ..datatypes.rows import StepRow
 from ..datatypes.trainers import TrainerInfo
 from ..errors import UsageError
 from ..options import NOTHING_ON, Options, parse_options
+from ..training.quantities.activations import Activations, Batch
+from ..training.quantities.batch_lines import TokenCheck
+from ..training.quantities.hidden_states import HiddenStates
 from ..training.quantity import Passes
 from ..training.recorder import Recorder
 from ..training.step import Step
@@ -25,15 +31,15 @@ from ..util.protocols import LossScaler
 from ..util.ranks import Ranks, is_distributed
 from .batch_labels import BatchLabels
 from .batch_tracking import BatchTracker
-from .layer_outputs import LayerOutputs
+from .layer_sites import sites_of
 from .loop_batch import LoopBatch
-from .mistakes import STILL_STEPS, Untrained
 from .model import groups, why_hooks_fail
 from .own_clipping import OwnClipping
 from .rnn_calls import RnnStates
 from .sharing import Sharing
 from .unscaling import unscale_once
 from .unsupported import refuse_for_shards
+from .untrained import STILL_STEPS, Untrained
 
 _NEED_A_TRANSLATION_MODEL = (
     *("gradlog_probe_src", "gradlog_probe_tgt", "gradlog_probe_corpus"),
@@ -82,21 +88,26 @@ class LoopRecorder:
         self.folder = Path(options.gradlog_dir).resolve()
         self.optimizer = optimizer
         self.parameters = Parameters(model, partial(groups, model), optimizer, False)
-        self.next_step = self._first_step = first_step
+        self.next_step = self._first_step = self._unfinished_step = first_step
         self.undo = ExitStack()  # What the caller has attached. It is closed with the recorder.
         self.is_protected = False  # If so, a later recorder does not close this one.
         refuse_for_shards(self.parameters, options)
         self._pid = os.getpid()
         self._hooks = ExitStack()
-        self._recorder = Recorder(options, self.parameters, trainer, Ranks(), first_step, last_step)
+        why_no_hooks = why_no_hooks or why_hooks_fail(model)
+        self._recorder = Recorder(
+            options, self.parameters, trainer, Ranks(), first_step, last_step, why_no_hooks
+        )
         self._is_retry = is_retry
         self._is_stepping = self._has_explained_losses = False
-        setup, why_no_hooks = self._recorder.setup, why_no_hooks or why_hooks_fail(model)
-        self._state_readers: list[RnnStates | LayerOutputs] = []
-        if options.log_hidden_states:
-            self._state_readers = [RnnStates(setup), LayerOutputs(setup, why_no_hooks)]
-        for quantity in self._state_readers:
-            self._recorder.add(quantity)
+        self._real_tokens: Tensor | None = None  # Of the latest batch, if its lengths are known.
+        setup = self._recorder.setup
+        self._states = RnnStates(setup) if options.log_hidden_states else None
+        self._recorder.add(self._states or HiddenStates(setup))
+        if not why_no_hooks:
+            batch = Batch(lambda side: self._real_tokens)
+            sites = partial(sites_of, self.parameters)
+            self._recorder.add(Activations(setup, lambda: list(sites()), lambda: batch))
         self._tracker = BatchTracker(self._recorder, why_no_hooks)
         self._own_clipping = OwnClipping(
             self._recorder, lambda: None if self._is_stepping else self.next_step
@@ -111,7 +122,10 @@ class LoopRecorder:
         if self.is_active:
             self.undo.enter_context(self._own_clipping.listening())
         _open_recorders.append(self)
-        atexit.register(self.close)
+        self._earlier_error = getattr(sys, "last_value", None)
+        atexit.register(self._close_at_exit)
+        # A process that `multiprocessing` has forked ends without calling those.
+        self._in_child_process = Finalize(None, self._close_at_exit, exitpriority=0)
         self._hook_next_step()
 
     @property
@@ -135,11 +149,19 @@ class LoopRecorder:
         """Call before a forward pass."""
         if self._is_stepping:  # As in a closure's later evaluations.
             return
-        if self.samples_states:
-            for quantity in self._state_readers:
-                quantity.begin_batch(labels)
+        if self._states and self.samples_states:
+            self._states.begin_batch(labels)
+            self._real_tokens = labels.real_tokens()
         if labels.ids and self.is_active and self.is_open:
             self.attempt("the batches' samples", lambda: self._tracker.begin(labels))
+
+    def count_tokens(self, counter: TokenCounter) -> None:
+        """For a trainer that knows its model's tokenizer."""
+        self._recorder.add(TokenCheck(self._recorder.setup, counter))
+
+    def notice(self, fact: object) -> None:
+        """Tells the rules of something that only the caller can see."""
+        self._recorder.notice(self.next_step - 1 if self._is_stepping else self.next_step, fact)
 
     def attempt(self, what: str, action: Callable[[], object]) -> None:
         """Runs work of ours, whose failure must only cost a warning."""
@@ -175,6 +197,8 @@ class LoopRecorder:
         # Neither our own passes nor a closure's later ones are recorded.
         batches = self._tracker.take(divisor=(loss_scale or 1) * self._recorder.setup.ranks.size)
         self._hooks.close()
+        self._untrained.before_step()
+        self._real_tokens = None
         row = StepRow(
             self.next_step,
             micro_batches=max(1, len(losses)),
@@ -188,7 +212,8 @@ class LoopRecorder:
             is_scaled=loss_scale is not None,
             loss_is_bad=loss_is_bad,
             micro_batches=batches,
-            why_no_batches="the loop does not name its batches; call log_batch(ids=...)",
+            why_no_batches="the loop does not call log_batch(ids=...)",
+            why_no_loss="the loop does not call log_loss",
             unclipped=self._own_clipping.take(),
             weights_before=weights_before or {},
             shares_must_add_up=True,
@@ -202,6 +227,7 @@ class LoopRecorder:
                     self.attempt("the batches' samples", partial(self._explain_losses, first_batch))
                 del first_batch
                 yield step
+            self._unfinished_step = self.next_step
             if row.step >= self._first_step + STILL_STEPS:
                 self._judge_untrained()
         finally:
@@ -212,17 +238,25 @@ class LoopRecorder:
         """For the last finished step."""
         self._recorder.validated(self.next_step - 1, metrics)
 
-    def close(self) -> None:
+    def close(self, error: BaseException | None = None) -> None:
+        """`error` is what has ended the training."""
         if not self.is_open or os.getpid() != self._pid:  # A data loader's worker is a fork.
             return
         if self.has_stepped:
             self._judge_untrained()
         _open_recorders.remove(self)
-        atexit.unregister(self.close)
+        atexit.unregister(self._close_at_exit)
+        self._in_child_process.cancel()
         self._tracker.close()
         self._hooks.close()
         self.undo.close()
-        self._recorder.close()
+        self._recorder.close(self._unfinished_step, error, self._tracker.unfinished_rows)
+        self._tracker.take(divisor=1)  # Lets go of its batches.
+
+    def _close_at_exit(self) -> None:
+        """Python leaves an error that has ended the program in `sys`, and so does a console."""
+        error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        self.close(None if error is self._earlier_error else error)
 
     def _open(self) -> None:
         self._recorder.open(continues=lambda root: self._is_retry or self._first_step > 1)

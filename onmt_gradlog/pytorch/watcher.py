@@ -14,13 +14,13 @@ from ..options import Options, converted, number, whole
 from ..training.step import Step
 from ..util.protocols import LossScaler
 from .batch_labels import checked_labels
+from .idle_optimizer import OptimizerUse, surrounding_trainers
 from .loop_recorder import LoopRecorder, loop_options
-from .mistakes import HiddenClipping, IdleOptimizer, point_to_callback
 from .model import describe_loop
 from .stepping import Stepping
 from .unsupported import refuse_wrappers
 
-TERMS = Terms(row="sample", learning_rate="lr", warm_up="", schedule=(), translates=False)
+TERMS = Terms(row="sample", learning_rate="lr", optimizer="optimizer")
 
 
 class _PreparedOptimizer(Protocol):
@@ -97,8 +97,7 @@ class Watcher(ContextDecorator):
         trainer = _trainer_info(model, optimizer, max_norm)
         self._loop = loop = LoopRecorder(model, optimizer, trainer, options, "gradlog", first_step)
         self._losses: list[float] = []
-        self._hidden_clipping = HiddenClipping()
-        self._idle = IdleOptimizer(optimizer)
+        self._idle = OptimizerUse(optimizer, loop.notice)
         if loop.is_active:
             loop.undo.enter_context(self._idle.attached())
         if loop.is_active or max_norm > 0:
@@ -144,10 +143,10 @@ class Watcher(ContextDecorator):
         self._loop.is_protected = True
         return self
 
-    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
-        if failure is not None:  # That explains well enough why no step was made.
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is not None:  # That explains well enough why no step was made.
             self._idle.stay_quiet()
-        self.close()
+        self._loop.close(error)
 
     def __repr__(self) -> str:
         loop = self._loop
@@ -162,13 +161,12 @@ class Watcher(ContextDecorator):
         if not losses and isinstance(closure_loss, Tensor) and closure_loss.numel() == 1:
             losses = [_scalar(closure_loss)]
         self._idle.on_step()
-        if not self._loop.has_stepped:
-            point_to_callback()
         try:
+            is_first = not self._loop.has_stepped
             with self._loop.step(losses, loss_scale, weights_before) as step:
+                for gap in surrounding_trainers() if is_first else ():
+                    self._loop.notice(gap)
                 yield step
-            if self._loop.is_writer:
-                self._hidden_clipping.after_step(step.row, step.norms)
         finally:
             self._losses.clear()  # Those of a closure's later evaluations.
 

@@ -10,10 +10,11 @@ from functools import cached_property
 
 import pandas as pd
 
+from ..datatypes.findings import Checks, Finding
 from ..datatypes.launch_info import LaunchInfo
-from ..datatypes.rows import Finding
+from ..diagnose.verdict import Problem, problems
 from ..errors import UsageError
-from ..store.reader import Run, Snapshot, open_run
+from ..store.reader import Run, Snapshot, checks_of, open_run
 from ..util.messages import shortened
 from .line_summary import LineSummary, summarize_lines
 from .wording import fitted
@@ -45,6 +46,18 @@ class Member:
     @cached_property
     def findings(self) -> list[Finding]:
         return self.run.findings()
+
+    @cached_property
+    def problems(self) -> list[Problem]:
+        return problems(self.findings)
+
+    @property
+    def notes(self) -> list[Finding]:
+        return [finding for finding in self.findings if not finding.is_problem]
+
+    @cached_property
+    def checks(self) -> Checks | None:
+        return checks_of(self.run, self.findings)
 
     @cached_property
     def lines(self) -> LineSummary:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from ..datatypes.rows import Finding
+from ..datatypes.findings import Finding
 from ..store.claim import is_in_use
 from ..store.reader import Run, Snapshot
 from ..util.messages import printable

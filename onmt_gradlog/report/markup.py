@@ -4,7 +4,7 @@ from html import escape
 
 import pandas as pd
 
-from ..datatypes.rows import Finding
+from ..datatypes.findings import Finding
 from ..diagnose.verdict import Problem, title_of
 from ..util.messages import counted, printable
 from .sections import Chart, Section
@@ -57,21 +57,29 @@ def facts(by_label: dict[str, str]) -> str:
 
 
 def problem(found: Problem) -> str:
-    """The cause is open, and its effects are folded under it."""
+    """The cause is open, and its repeats and its effects are folded under it."""
     content = _finding(found.cause)
-    if found.effects:
-        effects = "".join(map(_finding, found.effects[:_MOST_EFFECTS]))
-        if len(found.effects) > _MOST_EFFECTS:
-            effects += paragraph("onmt-gradlog show lists the rest.")
-        caption = f"What followed from it: {counted(len(found.effects), 'finding')}"
-        content += folded(caption, effects)
+    for title, others in (
+        ("The same again", found.repeats),
+        ("What followed from it", found.effects),
+    ):
+        listing = "".join(map(_finding, others[:_MOST_EFFECTS]))
+        if len(others) > _MOST_EFFECTS:
+            listing += paragraph("run.findings() lists the rest.")
+        if others:
+            content += folded(f"{title}: {counted(len(others), 'finding')}", listing)
     return f"<article>{content}</article>"
 
 
+def note(finding: Finding) -> str:
+    return f'<article class="note">{_finding(finding)}</article>'
+
+
 def _finding(finding: Finding) -> str:
+    kind = "" if finding.is_problem else "Note: "
     where = f"{finding.rule} at step {finding.step:,}: {finding.name}"
     return (
-        f"<h3>{text(title_of(finding))} <small>{text(where)}</small></h3>"
+        f"<h3>{kind}{text(title_of(finding))} <small>{text(where)}</small></h3>"
         f'<div class="message">{text(finding.message)}</div>'
     )
 

@@ -8,7 +8,6 @@ from typing import NamedTuple, cast
 
 from plotly.offline import get_plotlyjs
 
-from ..diagnose.verdict import problems
 from ..errors import UsageError
 from . import markup, missing, overview, ranking, sections, style, worst
 from .comparison import Comparison, Member
@@ -78,7 +77,7 @@ def render(
 
 def _verdict(runs: Comparison) -> str:
     if member := runs.only:
-        sentences, is_trouble = [member.run.verdict(), overview.stop(member)], bool(member.findings)
+        sentences, is_trouble = [member.run.verdict(), overview.stop(member)], bool(member.problems)
     else:
         warning = ranking.different_data(runs)
         sentences, is_trouble = [ranking.verdict(runs), warning], bool(warning)
@@ -89,7 +88,7 @@ def _verdict(runs: Comparison) -> str:
 def _findings(runs: Comparison) -> list[Part]:
     content = ""
     for member in runs.members:
-        found = problems(member.findings)
+        found = member.problems
         if found and not runs.only:
             verdict = f"{member.label}: {member.run.verdict()} {overview.stop(member)}"
             content += markup.paragraph(verdict)
@@ -97,6 +96,7 @@ def _findings(runs: Comparison) -> list[Part]:
         if len(found) > MAX_PROBLEMS:
             more = len(found) - MAX_PROBLEMS
             content += markup.paragraph(f"onmt-gradlog show lists the other {more:,}.")
+        content += "".join(map(markup.note, member.notes[:MAX_PROBLEMS]))
     return [_part("findings", "Findings", content)] if content else []
 
 

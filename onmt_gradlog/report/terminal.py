@@ -1,18 +1,20 @@
 """The text of `onmt-gradlog show`."""
 
 import textwrap
+from collections.abc import Sequence
 from functools import partial
 
 import pandas as pd
 
-from ..datatypes.rows import Finding
-from ..diagnose.verdict import problems, title_of
+from ..datatypes.findings import Finding
+from ..diagnose.verdict import rules_by_reason, title_of
 from ..util.messages import printable
 from . import overview, ranking
 from .comparison import Comparison, Member
 from .wording import fitted
 
 _WIDTH = 100
+_MOST_LISTED = 8
 
 
 def summary(runs: Comparison, parameters: bool = False, states: bool = False) -> str:
@@ -36,6 +38,7 @@ def _of_one(runs: Comparison, member: Member, levels: dict[str, str], states: bo
     blocks = [
         verdict_text(member),
         _findings(member),
+        _checks(member),
         "\n".join(f"{label + ':':<15}{text}" for label, text in facts.items()),
         _table("Checkpoints", overview.checkpoints(member)),
         _table("Validation", overview.validation(member)),
@@ -72,20 +75,36 @@ def _table(title: str, table: pd.DataFrame) -> str:
 
 def _findings(member: Member) -> str:
     paragraphs = []
-    for cause, effects in problems(member.findings):
+    for cause, repeats, effects in member.problems:
         lines = [finding_text(cause)]
-        if effects:
-            lines.append("    What followed from it:")
-        for effect in effects:
-            lines.append(f"      {_heading(effect)}")
-            if effect.lines or not effect.summary:  # Else its title says enough.
-                lines.append(_wrapped(effect.summary or effect.message, indent=8))
+        lines += _briefly("The same again:", repeats)
+        lines += _briefly("What followed from it:", effects)
         paragraphs.append("\n".join(lines))
-    return "\n\n".join(paragraphs)
+    return "\n\n".join([*paragraphs, *map(finding_text, member.notes)])
+
+
+def _briefly(title: str, findings: Sequence[Finding]) -> list[str]:
+    lines = [f"    {title}"] if findings else []
+    for finding in findings[:_MOST_LISTED]:
+        lines.append(f"      {_heading(finding)}")
+        if finding.lines or not finding.summary:  # Else its title says enough.
+            lines.append(_wrapped(finding.summary or finding.message, indent=8))
+    if len(findings) > _MOST_LISTED:
+        lines.append(f"      and {len(findings) - _MOST_LISTED:,} more, which run.findings() lists")
+    return lines
+
+
+def _checks(member: Member) -> str:
+    reasons = rules_by_reason(member.checks, only_important=True) if member.checks else {}
+    lines = [
+        _wrapped(f"{', '.join(rules)}: {reason}", indent=2) for reason, rules in reasons.items()
+    ]
+    return "\n".join(["Not checked", *lines]) if lines else ""
 
 
 def _heading(finding: Finding) -> str:
-    return f"{title_of(finding)} ({finding.rule} at step {finding.step:,}: {finding.name})"
+    kind = "" if finding.is_problem else "Note: "
+    return f"{kind}{title_of(finding)} ({finding.rule} at step {finding.step:,}: {finding.name})"
 
 
 def _wrapped(text: str, indent: int = 0) -> str:

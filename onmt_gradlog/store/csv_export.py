@@ -17,13 +17,13 @@ SPREADSHEET_ROWS = 1_048_576  # The limit of Excel and of LibreOffice Calc.
 
 def write_csv(run: Run, folder: Path) -> None:
     run = Snapshot(run)
-    findings = [(f.rule, f.step, f.name, f.message) for f in run.findings()]
+    findings = [(f.rule, f.step, f.name, f.message, f.severity) for f in run.findings()]
     flows = [flow_table(run, side).assign(side=side) for side in ("encoder", "decoder")]
     tables = {
         "steps": run.steps(),
         "validation": run.validation(),
         "flow": pd.concat(flows).fillna({"direction": "forward"}),
-        "findings": pd.DataFrame(findings, columns=["rule", "step", "name", "message"]),
+        "findings": pd.DataFrame(findings, columns=["rule", "step", "name", "message", "severity"]),
     }
     for name, table in tables.items():
         with whole_or_absent(folder / f"{name}.csv") as file:

@@ -18,9 +18,10 @@ from tensorboardX import summary as summaries
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.record_writer import masked_crc32c
 
+from ..datatypes.findings import Finding
 from ..datatypes.histograms import BINS, Histograms
 from ..datatypes.measurements import PARAMETER_KINDS, Measurement
-from ..datatypes.rows import Finding, StepRow
+from ..datatypes.rows import StepRow
 
 _OVERVIEW = "0_overview"  # TensorBoard sorts its sections by name.
 

@@ -13,7 +13,7 @@ from ..errors import RunError
 from ..util.overwriting import PARTIAL
 
 FORMAT_NAME = "onmt-gradlog"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MANIFEST = "manifest.json"
 REPORT = "report.html"
 TRANSLATIONS = "translations.txt"

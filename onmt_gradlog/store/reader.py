@@ -6,35 +6,36 @@ import operator
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import pandas as pd
 
+from ..datatypes.findings import Check, Checks, Finding
 from ..datatypes.launch_info import LaunchInfo
 from ..datatypes.measurements import DOCUMENTED_KINDS, LEVELS, PARAMETER_KINDS, SENTENCE_SOURCES
-from ..datatypes.rows import Finding
 from ..datatypes.states import Origin, Sentence
+from ..diagnose.rules.crashed import killed
 from ..diagnose.verdict import verdict
 from ..errors import NotRecorded, UsageError
 from ..options import globs
 from ..util.globs import matches
-from ..util.messages import listed
+from ..util.messages import counted, listed
 from . import (
-    findings,
+    finding_files,
     folder,
     histogram_files,
     launches,
     layer_norms,
     line_frames,
     line_tables,
+    outcomes,
     sentence_files,
     tables,
     tensor_files,
 )
-from .checks import nothing_found
 from .launches import Launch
 
 if TYPE_CHECKING:
@@ -187,7 +188,30 @@ class Run:
 
     def findings(self) -> list[Finding]:
         """In the order of their steps."""
-        return findings.read(self._launches() or launches.every_launch(self.path)[-1:])
+        shown, latest = self._launches(), self._latest_launch()
+        if latest is None:
+            return []
+        if latest.last_step is None:  # It may have crashed before it finished a step.
+            shown = [*shown, latest]
+        found = finding_files.read(shown, latest)
+        ignored = cast(list[str], latest.about().get("options", {}).get("gradlog_ignore", []))
+        if outcomes.was_killed(latest, self.path) and "crashed" not in ignored:
+            found.append(killed((latest.last_step or latest.first_step - 1) + 1))
+        return found
+
+    def checks(self) -> pd.DataFrame:
+        """Columns rule, outcome (`passed`, `failed` or `not_run`) and reason, for every rule.
+
+        A folder of an older release has rows only for the rules that failed.
+
+        Example:
+            >>> run.checks().query("outcome == 'not_run'")
+        """
+        found = self.findings()
+        checks = checks_of(self, found)
+        failed = [Check(rule, "failed") for rule in dict.fromkeys(one.rule for one in found)]
+        table = pd.DataFrame(checks.rules if checks else failed, columns=Check._fields)
+        return table.drop(columns="matters")
 
     def verdict(self) -> str:
         """One or two sentences that name the likeliest cause of trouble, or say what was checked.
@@ -196,14 +220,17 @@ class Run:
             >>> run.verdict()
             'The training data has a bad line: line 4021 of train.en and train.de.'
         """
-        shown = self._launches()
-        steps = len(read_table(shown, "steps", ["step"]))
-        has_lines = any(row.tokens.any() for row in islice(lines_by_step(self), 1))
-        checked = nothing_found(self.info, steps, has_lines, has_scores=len(self.validation()) > 2)
-        return verdict(self.findings(), checked)
+        found, steps = self.findings(), len(read_table(self._launches(), "steps", ["step"]))
+        subject = counted(steps, "step")
+        if self.info.get("command") == "trace":
+            subject = "this checkpoint" if steps == 1 else "these checkpoints"
+        return verdict(found, checks_of(self, found), subject)
 
     def _launches(self) -> list[Launch]:
         return launches.history(launches.every_launch(self.path))
+
+    def _latest_launch(self) -> Launch | None:
+        return next(reversed(launches.every_launch(self.path)), None)
 
     def _files(self, subfolder: str) -> dict[int, dict[str, Path]]:
         """For each step in order, its files by the part of their name after the step."""
@@ -231,6 +258,23 @@ class Snapshot(Run):
 
     def _launches(self) -> list[Launch]:
         return self._shown
+
+
+def checks_of(run: Run, found: Sequence[Finding]) -> Checks | None:
+    """A rule has failed if it has one of these findings. None for a folder of an older release."""
+    latest = run._latest_launch()
+    stored = outcomes.read(run._launches() or ([latest] if latest else []))
+    if stored is None:
+        return None
+    failed = {finding.rule for finding in found}
+    rules = []
+    for check in stored.rules:
+        if check.rule in failed:
+            check = Check(check.rule, "failed")
+        elif check.outcome == "failed":  # At a step that a resume has hidden.
+            check = Check(check.rule, "not_run", "its finding was at a step that was taken anew")
+        rules.append(check)
+    return stored._replace(rules=rules)
 
 
 def lines_by_step(run: Run) -> Iterator[line_tables.StepLines]:

@@ -7,6 +7,7 @@ step's row is written last, and marks its other records as complete.
 
 import math
 import os
+import socket
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -16,20 +17,22 @@ from pathlib import Path
 from numpy import ndarray
 from torch import Tensor
 
+from ..datatypes.findings import Checks, Finding
 from ..datatypes.launch_info import LaunchInfo
 from ..datatypes.lines import Lines
 from ..datatypes.measurements import Measurement
 from ..datatypes.outputs import GradientFlow, SentenceStates, WholeTensors
-from ..datatypes.rows import Finding, StepRow
+from ..datatypes.rows import StepRow
 from ..errors import RunError, UsageError
 from ..util.messages import format_bytes, logger
 from . import (
     events,
-    findings,
+    finding_files,
     folder,
     histogram_files,
     launches,
     line_tables,
+    outcomes,
     sentence_files,
     tables,
     tensor_files,
@@ -59,6 +62,7 @@ class RunWriter:
         self.root = self._claim.root
         self.tensorboard_dir = Path(tensorboard_dir or self.root / folder.TENSORBOARD)
         self._max_bytes = max_bytes
+        self._marker: Path | None = None
         self._full = False
         self._last_tensor_step: int | None = None
         self._files: dict[str, FileIO] = {}
@@ -81,6 +85,8 @@ class RunWriter:
             self._launch.mkdir()
             self.describe(about)
             self._append_rows("steps", b"")
+            self._marker = self._launch / outcomes.RUNNING
+            self._marker.write_text(socket.gethostname())
         except (OSError, RunError) as error:
             self.close()
             raise UsageError(f"{key}: {path} cannot be used: {error}") from error
@@ -179,8 +185,12 @@ class RunWriter:
                 self._append_rows(tables.FLOW_TABLES[side], encoded)
 
     def write_finding(self, finding: Finding) -> None:
-        self._append(findings.FILE, findings.encode(finding))
+        self._append(finding_files.FILE, finding_files.encode(finding))
         self._events[finding.step].add_finding(finding)
+
+    def write_checks(self, checks: Checks) -> None:
+        with folder.whole_or_absent(self._launch / outcomes.FILE) as file:
+            file.write(outcomes.encode(checks))
 
     def sync(self) -> None:
         """Make what is written survive the machine, not just the process."""
@@ -195,6 +205,9 @@ class RunWriter:
         while self._files:
             with suppress(OSError):  # Nothing is buffered, so nothing is left to lose.
                 self._files.popitem()[1].close()
+        if self._marker is not None:
+            with suppress(OSError):
+                self._marker.unlink()
         self._claim.release()
 
     def _flush_events(self, only_if_begun: bool = False) -> None:

@@ -8,16 +8,17 @@ Bulky outputs, such as whole tensors and states, are written as soon as they are
 they need no copy. One failure boundary covers all three stages.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial, reduce
 
 from ..datatypes.measurements import Measurement
 from ..datatypes.outputs import SentenceStates, WholeTensors
+from ..diagnose.facts import Missing
 from ..measure.summaries import Summaries
+from ..util.failure_boundary import FailureBoundary
 from ..util.ranks import Ranks
 from .destination import Destination
-from .failure_boundary import FailureBoundary
 from .quantity import LocalSummary, Outputs, Quantity, StepContext
 from .schedule import Due
 
@@ -27,6 +28,8 @@ class Measuring:
 
     def __init__(self, destination: Destination, boundary: FailureBoundary) -> None:
         self.quantities: list[Quantity] = []
+        self.switched_off: list[Quantity] = []
+        self._have_run: set[Quantity] = set()
         self._destination = destination
         self._boundary = boundary
         self._at_work: list[Quantity] = []
@@ -47,13 +50,15 @@ class Measuring:
         """Only the quantities of every step go on."""
         step.due = Due()
         step.summaries.clear()
+        for quantity in self._at_work:
+            quantity.drop_sample()
         self._at_work = [q for q in self._at_work if q.is_due(step.row.step, step.due)]
 
-    def emit(self, event: str, step: StepContext) -> None:
+    def emit(self, event: Callable[[Quantity, StepContext], Outputs], step: StepContext) -> None:
         """Calls that method of each quantity. One that fails gets no more events of this step."""
         for quantity in list(self._at_work):
-            method = getattr(quantity, event)
-            if method.__func__ is getattr(Quantity, event):  # Most have no use for most events.
+            method = getattr(quantity, event.__name__)
+            if method.__func__ is event:  # Most have no use for most events.
                 continue
             work = partial(self._take, quantity, method, step)
             if not self._boundary.attempt(quantity.name, work, is_last=False):
@@ -63,7 +68,7 @@ class Measuring:
         """The second and third stages."""
         self._merge(step, ranks, is_sharded)
         if self._destination.is_recording:
-            self.emit("measurements", step)
+            self.emit(Quantity.measurements, step)
         # Only now, since one quantity may add a column to another's measurement.
         for quantity, measurement in self._measurements:
             if quantity in self._at_work:
@@ -72,6 +77,21 @@ class Measuring:
                     self._at_work.remove(quantity)
         for quantity in self._at_work:
             self._boundary.succeeded(quantity.name)
+        if step.is_healthy:
+            self._have_run.update(self._at_work)
+
+    def missing(self) -> Iterator[Missing]:
+        """For each fact of each quantity, what to say if it has never been supplied."""
+        for quantity in (*self.switched_off, *self.quantities):
+            reason, applies = "the run ended before it was sampled", True
+            if quantity in self.switched_off:
+                reason = f"{quantity.switch} is off"
+            elif error := self._boundary.errors.get(quantity.name):
+                reason = f"the samples of {quantity.name} were lost ({error})"
+            elif quantity in self._have_run or not quantity.applies:
+                reason, applies = "it does not apply to this model", False
+            yield from (Missing(kind.name, reason, applies) for kind in quantity.kinds)
+            yield from (Missing(fact, reason, applies) for fact in quantity.facts)
 
     def _due(self, step: int, due: Due) -> list[Quantity]:
         return [

@@ -1,6 +1,6 @@
 """What a quantity is, and what it sees of the run and of each step."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
@@ -34,9 +34,10 @@ class Setup:
     parameters: Parameters
     selected: SelectedParameters
     schedule: Schedule
-    # The types of observation that a rule has asked for. A quantity removes what it delivers.
-    requests: set[type] = field(default_factory=set)
+    # Whether any rule wants a costly fact at this step.
+    is_wanted: Callable[[type, StepRow], bool] = lambda fact, row: False
     ranks: Ranks = field(default_factory=Ranks)
+    why_no_hooks: str = ""  # If we must leave the model's modules alone, as when it is compiled.
 
     @property
     def experiments(self) -> Experiments:
@@ -59,6 +60,7 @@ class Passes:
     loss_is_bad: bool = False
     micro_batches: Sequence[MicroBatch] = ()
     why_no_batches: str = "the step had no batch that could be read"
+    why_no_loss: str = "the trainer gave no finite loss"
     unclipped: Unclipped | None = None
     # Copies of the weights, if the optimizer may have moved them before it had a gradient.
     weights_before: dict[str, Tensor] = field(default_factory=dict)
@@ -126,6 +128,11 @@ class Quantity:
         """Whether the other ranks summarise too. `is_due` must then be the same on all."""
         return False
 
+    @property
+    def applies(self) -> bool:
+        """Whether this kind of run can have its facts at all."""
+        return True
+
     def is_due(self, step: int, due: Due) -> bool:
         return not self.intervals or any(getattr(due, name) for name in self.intervals)
 
@@ -162,6 +169,9 @@ class Quantity:
     def measurements(self, step: StepContext) -> Outputs:
         """Called last, on the writing rank, when `step.summaries` cover the whole model."""
         return ()
+
+    def drop_sample(self) -> None:
+        """Called at a step that a loss scaler skips, to let go of what the hooks have gathered."""
 
     def close(self) -> None:
         """Called when the launch ends, to remove any hook that outlasts a step."""

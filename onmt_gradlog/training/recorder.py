@@ -12,30 +12,30 @@ An adapter drives each step like this, with gradients that are free of loss scal
                                                 # reads `update` and writes the step
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import fields
 from pathlib import Path
 
 from ..capture.parameters import Parameters
 from ..datatypes.launch_info import LaunchInfo
 from ..datatypes.rows import StepRow
 from ..datatypes.trainers import TrainerInfo
+from ..diagnose.diagnosis import refuse_unknown_rules
+from ..diagnose.evidence import Suspect
 from ..diagnose.facts import EndOfRun, Validation
-from ..diagnose.rule import RunContext
 from ..edits.pipeline import Pipeline
 from ..edits.spec import parse_edits
-from ..errors import RunError, UsageError
+from ..errors import NonFiniteGradient, RunError, UsageError
 from ..options import OPEN_ENDED_STEPS, Options
-from ..store import findings, launches
+from ..store import launches
 from ..store.writer import RunWriter
+from ..util.failure_boundary import FailureBoundary
 from ..util.messages import logger
 from ..util.ranks import Ranks
 from .destination import Destination
-from .diagnosis import Diagnosis
-from .failure_boundary import FailureBoundary
 from .forecast import Forecast
 from .guard import Guard
+from .judging import Judging
 from .measuring import Measuring
 from .quantities import QUANTITIES
 from .quantities.wiring_check import WiringCheck
@@ -56,12 +56,10 @@ class Recorder:
         ranks: Ranks,
         first_step: int,
         last_step: int | None = None,
-        never_used: Sequence[str] = (),
+        why_no_hooks: str = "",
     ) -> None:
-        """Checks the options against the model, and touches no file of the run.
-
-        `never_used` holds globs of the parameters that the framework builds and leaves idle.
-        """
+        """Checks the options against the model, and touches no file of the run."""
+        refuse_unknown_rules(options.gradlog_ignore)
         self.options = options
         self.parameters = parameters
         self.edits = _checked_edits(options, parameters, ranks)
@@ -70,13 +68,14 @@ class Recorder:
         self.last_step = last_step or first_step + OPEN_ENDED_STEPS - 1
         self._trainer = trainer
         self._destination = Destination(is_writer=ranks.rank == 0)
-        self._run = RunContext(trainer, never_used)
-        self._diagnosis = Diagnosis(self._run, self._destination, self.boundary)
         self._measuring = Measuring(self._destination, self.boundary)
+        self._judging = Judging(trainer, self._measuring, self._destination, self.boundary)
         selected = SelectedParameters(parameters, options)
         if not selected.names:
             logger.warning("gradlog_exclude leaves no parameter: only groups are recorded")
-        self.setup = Setup(options, parameters, selected, self.schedule, self._run.requests, ranks)
+        self.setup = Setup(
+            options, parameters, selected, self.schedule, self._judging.wants, ranks, why_no_hooks
+        )
         for quantity in QUANTITIES:
             self.add(quantity(self.setup))
         self._wiring = WiringCheck(self.setup)
@@ -89,7 +88,7 @@ class Recorder:
             Guard(options.gradlog_on_nonfinite, options.gradlog_max_skips),
             self.edits,
             self._measuring,
-            self._diagnosis,
+            self._judging,
             Forecast(self.setup, self._measuring.quantities, self.last_step),
             self._destination,
             self.boundary,
@@ -108,6 +107,8 @@ class Recorder:
         """Records a quantity too, if its switch is on. An adapter adds those that only it has."""
         if quantity.switch is None or getattr(self.options, quantity.switch):
             self._measuring.quantities.append(quantity)
+        else:
+            self._measuring.switched_off.append(quantity)
 
     def join(self, ranks: Ranks, is_writer: bool) -> None:
         """For an adapter that learns only at its first step which ranks step together."""
@@ -125,15 +126,16 @@ class Recorder:
             max_bytes=options.gradlog_max_gb * 1e9,
             tensorboard_dir=tensorboard_dir,
         )
-        describe_parameters(self._run, self.parameters)
+        self._judging.describe(self.parameters)
         try:
-            self._diagnosis.start(findings.read(writer.earlier), _healthy_steps(writer.earlier))
+            self._judging.start(options.gradlog_ignore, writer.earlier)
         except RunError as error:
             writer.close()
             raise UsageError(
                 f"gradlog_dir: {options.gradlog_dir} cannot be used: {error}"
             ) from error
         self._destination.open(writer)
+        self._judging.store_outcomes()
         self._announce(writer)
 
     def forward_hooks(self, step: int) -> ExitStack:
@@ -146,14 +148,14 @@ class Recorder:
         self.boundary.attempt("new parameters", self._follow_parameters)
         return Step(self._tools, row, passes)
 
-    def notice(self, step: int, event: object) -> None:
+    def notice(self, step: int, *facts: object, is_logged: bool = True) -> None:
         """Tells the rules of something that only the adapter can see."""
-        self._diagnosis.on_event(step, event)
+        self._judging.notice(step, *facts, is_logged=is_logged)
 
     def validated(self, step: int, metrics: Mapping[str, float]) -> None:
         self.write("validation", lambda writer: writer.write_validation(step, metrics))
-        self.boundary.attempt("past validations", lambda: self._run.validations.add(step, metrics))
         self.notice(step, Validation(metrics))
+        self._judging.store_outcomes()
 
     def write(self, what: str, action: Callable[[RunWriter], object]) -> None:
         """Runs `action` on the writing rank. If it fails, a warning says that `what` was lost."""
@@ -162,8 +164,20 @@ class Recorder:
     def sync(self) -> None:
         self.write("files", lambda writer: writer.sync())
 
-    def close(self) -> None:
-        self.notice(self.last_step, EndOfRun())
+    def close(
+        self,
+        next_step: int,
+        error: BaseException | None = None,
+        batch: Callable[[], Sequence[Suspect]] = list,
+    ) -> None:
+        """`error` has ended the training, and `batch` gives the rows that it was working on."""
+        if not isinstance(error, Exception) or isinstance(error, NonFiniteGradient):
+            error = None  # The user has stopped it, or we have, and a finding says why.
+        rows: list[Suspect] = []
+        if error:
+            self.boundary.attempt("the batch of the crash", lambda: rows.extend(batch()))
+        self.notice(next_step, EndOfRun(error, rows))
+        self._judging.store_outcomes()
         for quantity in self._measuring.quantities:
             self.boundary.attempt(quantity.name, quantity.close)
         self.sync()
@@ -173,7 +187,7 @@ class Recorder:
         if self.parameters.refresh():
             self.edits.follow(self.parameters)
             self.setup.selected.refresh()
-            describe_parameters(self._run, self.parameters)
+            self._judging.describe(self.parameters)
             self._destination.write(lambda writer: writer.describe(self._about()))
 
     def _about(self) -> LaunchInfo:
@@ -193,12 +207,6 @@ class Recorder:
             logger.warning(warning)
 
 
-def describe_parameters(run: RunContext, parameters: Parameters) -> None:
-    """The rules see no tensor, so they get the names and the shapes."""
-    run.shapes = {name: tuple(tensor.shape) for name, tensor in parameters.tensors.items()}
-    run.trained = [name for name, tensor in parameters.optimized.items() if tensor.requires_grad]
-
-
 def _checked_edits(options: Options, parameters: Parameters, ranks: Ranks) -> Pipeline:
     """Raises with every problem of the options that name parameters, and not only the first."""
     problems = parameters.unmatched("gradlog_include", options.gradlog_include)
@@ -210,12 +218,3 @@ def _checked_edits(options: Options, parameters: Parameters, ranks: Ranks) -> Pi
     if problems:
         raise UsageError(*problems)
     return edits
-
-
-def _healthy_steps(earlier: Sequence[launches.Launch]) -> Iterator[StepRow]:
-    if earlier:
-        from ..store.reader import read_table  # Only a resume needs pandas.
-
-        rows = read_table(earlier, "steps", [field.name for field in fields(StepRow)])
-        for row in rows[rows["skipped"] == 0].itertuples(index=False):
-            yield StepRow(*row)

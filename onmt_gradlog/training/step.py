@@ -14,20 +14,20 @@ from ..analysis.replay import Replay
 from ..capture.parameters import Parameters
 from ..datatypes.rows import StepRow
 from ..diagnose.evidence import Evidence
-from ..diagnose.facts import Action, Alarm, Fault, NonFiniteStep, StepFacts
+from ..diagnose.facts import Action, Alarm, Fault, GradientNorms, Loss, Missing, NonFiniteStep
 from ..edits.pipeline import Pipeline
 from ..errors import NonFiniteGradient
 from ..measure.summaries import Norms
+from ..util.failure_boundary import FailureBoundary
 from ..util.messages import describe_error
 from ..util.ranks import Ranks, is_distributed
 from ..util.shards import local
 from .destination import Destination
-from .diagnosis import Diagnosis
-from .failure_boundary import FailureBoundary
 from .forecast import Forecast
 from .guard import Guard, bad_values, checked_norms, norms_of_all_shards
+from .judging import Judging
 from .measuring import Measuring
-from .quantity import Clipping, Passes, StepContext
+from .quantity import Clipping, Outputs, Passes, Quantity, StepContext
 from .schedule import Schedule
 
 _OVERVIEW = ("loss", "grad_norm", "learning_rate", "clip_factor")
@@ -44,7 +44,7 @@ class StepTools:
     guard: Guard
     edits: Pipeline
     measuring: Measuring
-    diagnosis: Diagnosis
+    judging: Judging
     forecast: Forecast
     destination: Destination
     boundary: FailureBoundary
@@ -67,18 +67,18 @@ class Step:
         present, unclipped = context.gradients, self._passes.unclipped
         if unclipped:
             context.gradients, context.norms = unclipped.tensors or present, unclipped.norms
-        self._emit("read_gradients")
+        self._emit(Quantity.read_gradients)
         fault = self._inspect(present)
         if fault.is_overflow:  # Its numbers say nothing of the model.
             tools.schedule.postpone(self.row.step)
             tools.measuring.drop_sample(context)
-        self._emit("on_gradients")
+        self._emit(Quantity.on_gradients)
         context.gradients = present
         if not fault.bad_values:
             tools.edits.stage_history(context.gradients)
             fault = self._edit(context.gradients) or fault
         self._judge(fault)
-        self._emit("before_update")
+        self._emit(Quantity.before_update)
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
@@ -87,7 +87,7 @@ class Step:
         if self._context.is_healthy:
             self._tools.guard.passed()
             self._tools.edits.commit_history()
-        self._emit("after_update")
+        self._emit(Quantity.after_update)
         self._finish()
 
     def clip(
@@ -110,7 +110,7 @@ class Step:
     def consume(self) -> None:
         """Call just before the optimizer, since some optimizers overwrite the gradients."""
         self._context.gradients = self._gradients()
-        self._emit("on_applied")
+        self._emit(Quantity.on_applied)
 
     def revisit(self) -> bool:
         """Guards and edits a closure's further evaluation. Returns whether the step may go on."""
@@ -126,7 +126,7 @@ class Step:
         held = self._tools.parameters.optimized.items()
         return {name: local(p.grad) for name, p in held if p.grad is not None}
 
-    def _emit(self, event: str) -> None:
+    def _emit(self, event: Callable[[Quantity, StepContext], Outputs]) -> None:
         self._tools.measuring.emit(event, self._context)
 
     def _inspect(self, present: Mapping[str, Tensor]) -> Fault:
@@ -148,7 +148,7 @@ class Step:
         else:
             row.grad_norm = math.hypot(*self.norms.values())
             row.clip_factor = _clip_factor(norms, present_norms)
-            wants_replay = bool(self.norms) and tools.diagnosis.wants_replay(row)
+            wants_replay = bool(self.norms) and tools.judging.wants(Evidence, row)
         is_bad, loss_is_bad, wants_replay = tools.ranks.any(
             bool(bad), self._passes.loss_is_bad, wants_replay
         )
@@ -177,7 +177,7 @@ class Step:
         if alarm:
             evidence = None if fault.edits else self._first_to_go_bad(fault, action)
             event = NonFiniteStep(row, fault, action, alarm, tools.guard.skips, evidence)
-            tools.diagnosis.on_event(row.step, event)
+            tools.judging.notice(row.step, event)
         self.proceeds = action is Action.UPDATE
         row.skipped = not (self.proceeds and self.norms)
         self._context.is_healthy = not (fault.bad_values or row.skipped)
@@ -191,8 +191,8 @@ class Step:
         if alarm is Alarm.SCALE_COLLAPSED:
             return "the loss scale has collapsed"
         name = next(iter(fault.bad_values))
-        for finding in self._tools.diagnosis.run.findings[-1:]:
-            if (finding.rule, finding.step) == ("nonfinite", self.row.step):
+        for finding in self._tools.judging.run.findings.get("nonfinite", [])[-1:]:
+            if finding.step == self.row.step:
                 name = finding.name
         if name in fault.bad_values:
             return f"{name} has a non-finite gradient"
@@ -236,7 +236,10 @@ class Step:
         tools, context, row = self._tools, self._context, self.row
         tools.measuring.finish(context, tools.ranks, tools.parameters.is_sharded)
         if context.is_healthy:
-            tools.diagnosis.after_step(StepFacts(row, self.norms, context.observations))
+            no_loss = Missing(Loss, self._passes.why_no_loss)
+            loss = Loss(row.loss) if math.isfinite(row.loss) else no_loss
+            norms = GradientNorms(self.norms, row.grad_norm)
+            tools.judging.after_step(row, loss, norms, *context.observations)
         overview = {name: getattr(row, name) for name in _OVERVIEW} | context.overview
         if self._passes.is_scaled:
             overview["loss_scale"] = row.loss_scale

@@ -72,3 +72,12 @@ def as_sentence(clause: str) -> str:
 def in_words(items: Sequence[str]) -> str:
     """Such as "a, b and c"."""
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def shown_value(value: object) -> str:
+    """An option's value, as a config would give it."""
+    if isinstance(value, list | tuple) and len(value) == 1:
+        return shown_value(value[0])
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"{value:g}" if isinstance(value, float) else str(value)

@@ -54,7 +54,7 @@ def test_gradients_are_checked_again_after_the_edits(loop):
 
 def test_an_edit_that_raises_stops_the_run(loop):
     result = loop.train(gradlog_edits=[{"use": "own.py:fail", "options": {"at": 2}}], expect=2)
-    assert result.lines("edit 1 (own.py:fail) failed at step 2")[0].endswith("KeyError: 'oops'")
+    assert result.lines("edit 1 (own.py:fail) failed at step 2")[-1].endswith("KeyError: 'oops'")
     assert loop.run().steps()["step"].tolist() == [1]
     assert loop.train(gradlog_edits=[{"use": "own.py:functional"}], expect=2).lines("in place")
 

@@ -68,7 +68,7 @@ def test_a_swapped_optimizer_gets_one_warning(model, options, caplog, later_step
             step(model, successor)
         assert bool(caplog.messages) == (later_steps == 30)
     (warning,) = caplog.messages
-    assert "another optimizer (Adam)" in warning
+    assert "Another optimizer (Adam)" in warning
     assert "Call watch() again" in warning
 
 

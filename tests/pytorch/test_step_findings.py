@@ -12,7 +12,7 @@ WATCHED = {**SWITCHES, "gradlog_state_every": 2, "optim": "adam", "learning_rate
 def findings(loop, rule, **keys):
     result = loop.train(**WATCHED | keys)
     found = [(f.step, f.name) for f in loop.run().findings() if f.rule == rule]
-    assert len(result.lines(f"gradlog finding: {rule} at step")) == len(found)
+    assert len(result.lines(f": {rule} at step")) == len(found)
     return found
 
 
@@ -56,7 +56,7 @@ def test_vanishing(loop):
         embeddings.register_forward_hook(lambda _, __, out: out.detach() + 1e-9 * out)
 
     found = findings(loop, "vanishing", train_steps=25, change=starve_the_source)
-    assert found == [(21, "encoder.embeddings.weight")]
+    assert found == [(20, "encoder.embeddings.weight")]
 
 
 def test_update_too_large(loop):

@@ -12,8 +12,9 @@ from torch import distributed
 
 from onmt_gradlog.analysis import experiments
 from onmt_gradlog.diagnose import evidence
+from onmt_gradlog.diagnose.facts import UpdateMargin
 from onmt_gradlog.diagnose.rules import spike
-from onmt_gradlog.training.quantities.update_margin import UpdateTrial
+from onmt_gradlog.diagnose.rules.not_learning import NotLearning
 from tests.support.far_device import DEVICE, far_device
 
 needs_cpu_scaler = pytest.mark.skipif(
@@ -96,7 +97,7 @@ def force_experiments(replace):
 
     replace(experiments, "Twin", Noted)
     replace(spike.Level, "is_jump", lambda level, value: len(level._recent) == 1)
-    replace(UpdateTrial, "is_due", lambda trial, step, due: step == 3)
+    replace(NotLearning, "wants", lambda rule, fact, row: fact is UpdateMargin and row.step == 3)
     return twins
 
 

@@ -2,27 +2,23 @@
 
 import pytest
 
-from onmt_gradlog.datatypes.rows import Finding, StepRow
+from onmt_gradlog.datatypes.findings import Finding
+from onmt_gradlog.datatypes.rows import StepRow
 from onmt_gradlog.datatypes.states import Origin
-from onmt_gradlog.datatypes.trainers import TrainerInfo
 from onmt_gradlog.diagnose.evidence import Evidence, Suspect
-from onmt_gradlog.diagnose.facts import StepFacts
-from onmt_gradlog.diagnose.rule import RunContext
 from onmt_gradlog.diagnose.rules.diverging import Diverging
 from onmt_gradlog.diagnose.rules.spike import Spike
+from tests.support.made_up_steps import diagnosis_of, judge_step
 
 
 def first_finding(rule_class, losses, earlier):
     """Every step has ten lines that are all alike, so the evidence singles out none of them."""
-    run = RunContext(TrainerInfo("train", "a trainer", {}, {"learning_rate": 0.1}))
-    run.findings += earlier
-    rule = rule_class(run)
+    diagnosis = diagnosis_of(rule_class)
+    diagnosis.resume(earlier, [])
     lines = [Suspect(Origin("corpus", line), "a => b", 0.1, 9.0, 3) for line in range(1, 11)]
     for step, loss in enumerate(losses, start=1):
         row = StepRow(step, loss=loss, learning_rate=0.1, grad_norm=1.0)
-        rule.wants_replay(row)
-        rule.remember(row)
-        for finding in rule.after_step(StepFacts(row, {"weight": 1.0}, [Evidence(lines, lines)])):
+        for finding in judge_step(diagnosis, row, Evidence(lines, lines)):
             return finding
     return None
 

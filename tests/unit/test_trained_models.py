@@ -8,12 +8,10 @@ import pytest
 from onmt_gradlog.datatypes.lines import Lines
 from onmt_gradlog.datatypes.rows import StepRow
 from onmt_gradlog.datatypes.states import Origin
-from onmt_gradlog.datatypes.trainers import TrainerInfo
 from onmt_gradlog.diagnose.evidence import Evidence, suspects_of
-from onmt_gradlog.diagnose.facts import StepFacts
-from onmt_gradlog.diagnose.rule import RunContext
 from onmt_gradlog.diagnose.rules.diverging import Diverging
 from onmt_gradlog.diagnose.rules.spike import Spike
+from tests.support.made_up_steps import diagnosis_of, judge_step
 
 ROWS, TOKENS, WORDS = 32, 10, 20
 GUESS = math.log(WORDS)
@@ -21,8 +19,7 @@ GUESS = math.log(WORDS)
 
 def first_summary(rule_class, steps, knows_tokens=True):
     """A step is its norm, its first line's loss and the others' loss. That line leads a replay."""
-    run = RunContext(TrainerInfo("train", "a trainer", {}, {"learning_rate": 0.1}))
-    rule, draw = rule_class(run), np.random.default_rng(0)
+    diagnosis, draw = diagnosis_of(rule_class), np.random.default_rng(0)
     origins, lengths = [Origin("corpus", row + 1) for row in range(ROWS)], np.full(ROWS, TOKENS)
     for step, (norm, first_loss, other_loss) in enumerate(steps, start=1):
         losses = np.array([first_loss] + [other_loss] * (ROWS - 1))
@@ -33,11 +30,8 @@ def first_summary(rule_class, steps, knows_tokens=True):
             for row, suspect in enumerate(suspects_of(lines, micro_batch=1))
         ]
         row = StepRow(step, loss=losses.mean(), learning_rate=0.1, grad_norm=norm)
-        facts = StepFacts(row, {"w": norm}, [lines, Evidence(batch, batch)] if knows_tokens else [])
-        rule.wants_replay(row)
-        run.add_step(facts)
-        rule.remember(row)
-        for finding in rule.after_step(facts):
+        facts = [lines, Evidence(batch, batch)] if knows_tokens else []
+        for finding in judge_step(diagnosis, row, *facts):
             return finding.summary
     return None
 

@@ -4,77 +4,85 @@ import math
 
 import pytest
 
-from onmt_gradlog.datatypes.rows import Finding, Share
-from onmt_gradlog.diagnose.rules import RULES
+from onmt_gradlog.datatypes.findings import Check, Checks, Finding, Share
+from onmt_gradlog.diagnose import verdict as module
 from onmt_gradlog.diagnose.verdict import problems, verdict
 
 
+def found(rule, step, severity="problem", **numbers):
+    return Finding(rule, step, "model", "", [], f"{rule}.", severity, None, numbers)
+
+
 def bad_line(step, line):
-    shares = [Share("corpus", line, math.nan)]
-    return Finding("bad_lines", step, "corpus", "", shares, f"Line {line} is bad.")
+    summary = f"The training data has a bad line: line {line}."
+    return Finding("bad_lines", step, "corpus", "", [Share("corpus", line, math.nan)], summary)
 
 
 def spike(step, line):
     return Finding("spike", step, "loss", "", [Share("corpus", line, 0.9), Share("corpus", 7, 0.1)])
 
 
+def said(*findings):
+    return verdict(findings, Checks([Check("spike", "passed")]), "9 steps")
+
+
 def test_a_bad_line_that_makes_a_spike_in_a_later_epoch_is_one_problem():
     first, second, later = bad_line(20, 7), bad_line(30, 9), spike(300, 9)
+    assert problems([first, second, later]) == [(first, [second], [later])]
 
-    assert problems([first, second, later]) == [(first, [second, later])]
-    assert verdict([first, second, later], "") == "Line 7 is bad."
+
+def test_bad_lines_are_counted_and_none_is_the_effect_of_another():
+    lines = [bad_line(step, 100 + step) for step in range(16)]
+    assert said(*lines) == "The training data has 16 bad lines. The first is line 100."
+    assert problems(lines)[0].effects == []
 
 
 def test_a_spike_of_another_line_is_another_problem():
-    findings = [bad_line(20, 7), spike(300, 8)]
-
-    assert verdict(findings, "") == "Line 7 is bad. There is also 1 other problem."
+    assert said(bad_line(20, 7), spike(300, 8)).endswith("line 7. There is also 1 other problem.")
 
 
 def test_lines_without_numbers_are_not_taken_for_the_same_line():
     assert len(problems([bad_line(20, None), spike(300, None)])) == 2
 
 
-def test_a_nan_explains_only_what_does_not_come_before_it():
-    nan = Finding("nonfinite", 100, "loss", "", [], "A NaN.")
-    before, after = (Finding("scale_collapse", step, "loss", "", [], "") for step in (50, 150))
-    same_step, later_spike = spike(100, 1), spike(200, 1)
+@pytest.mark.parametrize(
+    ("cause", "effect"),
+    [
+        ("nonfinite", "diverging"),
+        ("diverging", "nonfinite"),
+        ("diverging", "scale_collapse"),
+        ("saturated_gates", "source_ignored"),
+        ("not_learning", "source_ignored"),
+        ("source_ignored", "not_learning"),
+    ],
+)
+def test_a_finding_explains_only_what_does_not_come_before_it(cause, effect):
+    first, second, line = found(cause, 100), found(effect, 200), bad_line(30, 7)
+    assert problems([line, second, first]) == [(first, [], [second]), (line, [], [])]
 
-    assert problems([nan, same_step, after]) == [(nan, [same_step, after])]
-    assert len(problems([nan, later_spike])) == 2
-    assert (nan, [before]) not in problems([nan, before])
+
+def test_a_fault_that_was_there_from_the_start_explains_what_was_seen_sooner():
+    stall, data = found("not_learning", 100), found("misaligned", 300)
+    assert problems([stall, data]) == [(data, [], [stall])]
 
 
 def test_a_collapsed_loss_scale_comes_before_a_smaller_problem():
-    collapse = Finding("scale_collapse", 20, "loss", "", [], "The scale collapsed.")
-    clipped = Finding("always_clipped", 10, "all", "", [], "Every step is clipped.")
-
-    assert verdict([clipped, collapse], "").startswith("The scale collapsed.")
+    assert said(found("always_clipped", 10), found("scale_collapse", 20)).startswith("scale_col")
 
 
-def test_a_collapsed_loss_scale_is_an_effect_of_an_earlier_divergence():
-    diverging = Finding("diverging", 100, "loss", "", [], "The loss rose.")
-    collapse = Finding("scale_collapse", 200, "loss", "", [], "The scale collapsed.")
-
-    assert problems([diverging, collapse]) == [(diverging, [collapse])]
+@pytest.mark.parametrize(("size", "count"), [(0.01, 2), (0.5, 1)])
+def test_a_small_fault_explains_nothing(size, count):
+    assert len(problems([found("no_gradient", 10, size=size), found("not_learning", 100)])) == count
 
 
-def test_every_rule_explains_only_other_rules():
-    names = {rule.name for rule in RULES}
-    for rule in RULES:
-        assert set(rule.explains) <= names - {rule.name}, rule.name
+def test_a_note_neither_leads_nor_explains():
+    note = found("no_gradient", 10, "note", size=0.5)
+    assert said(note, found("not_learning", 100)) == "not_learning."
+    assert said(note) == "No problem found in 9 steps: 1 check passed. There is 1 note."
 
 
-@pytest.mark.parametrize(
-    "rules",
-    [
-        ("not_learning", "source_ignored"),
-        ("saturated_gates", "source_ignored"),
-        ("nonfinite", "diverging"),
-    ],
-)
-def test_two_findings_that_explain_each_other_come_before_one_bad_line(rules):
-    cause, effect = (Finding(rule, 200, "loss", "", [], "") for rule in rules)
-    line = bad_line(30, 7)
-
-    assert problems([line, effect, cause]) == [(cause, [effect]), (line, [])]
+def test_the_work_grows_with_the_number_of_findings_and_not_its_square(monkeypatch):
+    calls, plain = [], module._rule_of
+    monkeypatch.setattr(module, "_rule_of", lambda finding: (calls.append(1), plain(finding))[1])
+    said(*(spike(step, step) for step in range(6000)))
+    assert len(calls) < 3 * 6000

@@ -7,19 +7,24 @@ from .attention_collapse import AttentionCollapse
 from .attention_saturated import AttentionSaturated
 from .bad_lines import BadLines
 from .batch_dropped import BatchDropped
+from .crashed import Crashed
 from .dead_units import DeadLayer
 from .diverging import Diverging
 from .eval_mode import EvalMode
 from .exploding import Exploding
 from .future_leak import FutureLeak
+from .hidden_clipping import HiddenClipping
+from .known_crash import KnownCrash
 from .misaligned import Misaligned
 from .no_gradient import NoGradient
+from .no_step import NoStep
 from .nonfinite import NonFinite
 from .norm_overflow import NormOverflow
 from .not_learning import NotLearning
 from .not_optimized import NotOptimized
 from .order_ignored import OrderIgnored
 from .overfitting import Overfitting
+from .partly_recorded import PartlyRecorded
 from .ranks_differ import RanksDiffer
 from .rows_mixed import RowsMixed
 from .saturated_gates import SaturatedGates
@@ -32,9 +37,13 @@ from .unknown_tokens import UnknownTokens
 from .update_too_large import UpdateTooLarge
 from .update_too_small import UpdateTooSmall
 from .vanishing import Vanishing
+from .weak_model import WeakModel
 
 # A verdict names the first of these that has fired, unless another finding explains that one.
 RULES: tuple[type[Rule], ...] = (
+    Crashed,
+    KnownCrash,
+    NoStep,
     TargetCopiesSource,
     UnknownTokens,
     Misaligned,
@@ -66,4 +75,7 @@ RULES: tuple[type[Rule], ...] = (
     UpdateTooSmall,
     AttentionCollapse,
     Vanishing,
+    WeakModel,
+    HiddenClipping,
+    PartlyRecorded,
 )

@@ -1,17 +1,19 @@
 """The rule `bad_lines`."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
+from ...datatypes.findings import Cure, Finding
 from ...datatypes.lines import Lines
-from ...datatypes.rows import Finding
+from ...datatypes.rows import StepRow
+from ...errors import CannotRun, DoesNotApply
 from ..evidence import WRECKED_LOSS, Evidence, suspects_of
-from ..facts import EndOfRun, StepFacts
-from ..rule import Rule, RunContext
+from ..facts import EndOfRun, Facts
+from ..rule import TOO_SHORT, Rule, RunContext, Trouble
 
 
 class _Candidate(NamedTuple):
@@ -26,7 +28,8 @@ class _Candidate(NamedTuple):
 
 
 class BadLines(Rule):
-    """Fires when a few lines have a summed loss far beyond that of all the others so far.
+    """A few lines have a summed loss far beyond all the others, and are odd in their length or
+    their tokens. Long, correct sentences do not count. `finding.lines` names them.
 
     Under a good model, it also fires for a shorter line that costs far more than a blind guess.
 
@@ -36,7 +39,10 @@ class BadLines(Rule):
 
     name = "bad_lines"
     title = "Some training lines are garbage"
-    repeats = True
+    needs = (Lines, StepRow)
+    events = (EndOfRun,)
+    sign_of = Trouble.ODD_PAIRS
+    repeats = "by step"
 
     FEW = 5  # A line is compared with the highest loss that remains after this many.
     FACTOR = 2.5
@@ -61,31 +67,37 @@ class BadLines(Rule):
         self._steps_seen = 0
 
     @classmethod
-    def is_cause(cls, own: Finding, other: Finding) -> bool:
-        if other.rule != "spike":
-            return False
-        if other.step == own.step:
-            return True
-        if not other.lines:
-            return False
-        # A bad line comes back in every epoch, and makes a spike once the model has learnt.
-        bad_lines = {(share.corpus, share.line) for share in own.lines if share.line is not None}
-        largest = other.lines[0]
-        return (largest.corpus, largest.line) in bad_lines
+    def traces(cls, finding: Finding) -> Iterable[Hashable]:
+        """A bad line comes back in every epoch, and makes a spike once the model has learnt."""
+        return [finding.step, *(share[:2] for share in finding.lines if share.line is not None)]
 
-    def after_step(self, facts: StepFacts) -> Iterator[Finding]:
+    @classmethod
+    def summary_of(cls, findings: Sequence[Finding]) -> str:
+        count = int(sum(one.numbers.get("count", len(one.lines)) for one in findings))
+        if count < 2:
+            return findings[0].summary
+        start, first = findings[0].summary.split(": ", 1)
+        at_least = "at least " if len(findings) >= cls.MOST_FINDINGS else ""
+        noun = start.rpartition(" ")[2]
+        return f"The training data has {at_least}{count:,} bad {noun}s. The first is {first}"
+
+    def require_evidence(self) -> None:
+        if not self._steps_seen:
+            raise DoesNotApply("the loss of each sample is not known")
+        if len(self._highest) <= self.FEW:
+            raise CannotRun(TOO_SHORT)
+
+    def judge(self, facts: Facts) -> Iterator[Finding]:
+        if facts.get(EndOfRun) and 1 < self._steps_seen < self.FIRST_STEPS:
+            yield from self._judge()
         lines = facts.get(Lines)
         if lines is None or not len(lines.target_ids):
             return
         self._steps_seen += 1
-        has_news = self._offer(facts.row.step, lines)
+        has_news = self._offer(facts.step, lines)
         self._leave_to_spike(facts.get(Evidence) or Evidence())
         is_first_look = self._steps_seen == self.FIRST_STEPS
         if is_first_look or (has_news and self._steps_seen > self.FIRST_STEPS):
-            yield from self._judge()
-
-    def on_event(self, step: int, event: object) -> Iterator[Finding]:
-        if isinstance(event, EndOfRun) and 1 < self._steps_seen < self.FIRST_STEPS:
             yield from self._judge()
 
     def _offer(self, step: int, lines: Lines) -> bool:
@@ -128,7 +140,7 @@ class BadLines(Rule):
         self._highest = [one for one in self._highest if not any(one is other for other in bad)]
         for step in sorted({one.step for one in bad}):
             new = [one for one in bad if one.step == step and not self._is_known(one)]
-            earlier = sum(finding.rule == self.name for finding in self.run.findings)
+            earlier = len(self.run.findings.get(self.name, ()))
             if new and earlier < self.MOST_FINDINGS:
                 yield self._finding(step, new, reference)
 
@@ -148,7 +160,7 @@ class BadLines(Rule):
         origin = one.lines.origins[one.row]
         named = (
             finding.lines[: None if finding.rule == self.name else 1]
-            for finding in self.run.findings
+            for finding in chain(*self.run.findings.values())
         )
         return origin.line is not None and any(origin == line[:2] for line in chain(*named))
 
@@ -173,7 +185,10 @@ class BadLines(Rule):
             step,
             suspects[0].origin.corpus or "data",
             f"The training data has a bad {noun}: {worst}.",
-            f"{cost}, and {self._oddity(bad[0])}. Mend or remove it.{more}",
+            f"{cost}, and {self._oddity(bad[0])}.",
+            Cure("drop_lines", f"Mend or remove it.{more}"),
             *names.listing(f"The bad {noun}s of this step", suspects),
             lines=suspects,
+            count=len(suspects),
+            summed_loss=loss,
         )

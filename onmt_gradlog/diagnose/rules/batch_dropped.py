@@ -2,25 +2,28 @@
 
 from collections.abc import Iterator
 
-from ...datatypes.rows import Finding
+from ...datatypes.findings import Finding
 from ...util.messages import counted
-from ..facts import DroppedBatches
+from ..facts import DroppedBatches, Facts
 from ..rule import Rule
 
 
 class BatchDropped(Rule):
-    """Fires when the trainer runs out of memory on a batch of the writing rank, and goes on."""
+    """The trainer runs out of memory on a batch of the writing rank, and goes on. If that happens
+    in the backward pass, it still applies a partial gradient."""
 
     name = "batch_dropped"
     title = "Batches were dropped for lack of memory"
+    needs = (DroppedBatches,)
+    repeats = "by name"
 
-    def on_event(self, step: int, event: object) -> Iterator[Finding]:
-        if not isinstance(event, DroppedBatches):
+    def judge(self, facts: Facts) -> Iterator[Finding]:
+        batches, name, framework = facts[DroppedBatches], "batch", self.run.trainer.framework
+        if not batches.dropped:
             return
-        name = "batch"
-        if not event.made_update:
+        if not batches.made_update:
             result = "and so made no update from any of them."
-        elif event.reached_backward:
+        elif batches.reached_backward:
             name = "backward"
             result = (
                 "during the backward pass. What that pass had reached by then still counts, so "
@@ -28,12 +31,12 @@ class BatchDropped(Rule):
             )
         else:
             result = "before the backward pass, so they taught nothing."
-        framework = self.run.trainer.framework
         yield self.finding(
-            step,
+            facts.step,
             name,
-            f"{framework} ran out of memory at step {step:,}, and dropped a batch.",
-            f"{framework} ran out of memory and dropped {event.dropped} of this step's "
-            f"{counted(event.total, 'batch')} {result} {self.advice.change('Lower', 'batch_size')} "
-            "and raise accum_count, or remove long sentences with filtertoolong.",
+            f"{framework} ran out of memory at step {facts.step:,}, and dropped a batch.",
+            f"{framework} ran out of memory and dropped {batches.dropped} of this step's "
+            f"{counted(batches.total, 'batch')} {result}",
+            "use smaller batches",
+            dropped=batches.dropped,
         )

@@ -3,18 +3,20 @@
 import math
 from collections.abc import Iterator
 
-from ...datatypes.rows import Finding, StepRow
-from ...util.messages import as_sentence
-from ..facts import StepFacts
-from ..rule import EFFECTS_OF_LARGE_STEPS, Rule, RunContext
+from ...datatypes.findings import Finding
+from ...datatypes.rows import StepRow
+from ..facts import Facts, GradientNorms
+from ..rule import AFTER_LARGE_STEPS, Rule, RunContext
 
 
 class Exploding(Rule):
-    """Fires when the very first gradient is huge, which only the starting weights can cause."""
+    """The very first gradient has an rms over {LARGEST_RMS:,}."""
 
     name = "exploding"
     title = "The first gradient exploded"
-    explains = (*EFFECTS_OF_LARGE_STEPS, "diverging", "update_too_large")
+    needs = (StepRow, GradientNorms)
+    leads_to = AFTER_LARGE_STEPS
+    is_from_start = True
 
     LARGEST_RMS = 1000
 
@@ -25,17 +27,20 @@ class Exploding(Rule):
     def remember(self, row: StepRow) -> None:
         self._steps_seen += 1
 
-    def after_step(self, facts: StepFacts) -> Iterator[Finding]:
-        if self._steps_seen == 1 and has_exploded(facts, self.run):
+    def judge(self, facts: Facts) -> Iterator[Finding]:
+        norms = facts[GradientNorms]
+        if self._steps_seen == 1 and has_exploded(norms, self.run):
             yield self.finding(
-                facts.row.step,
+                facts.step,
                 "model",
                 "The starting weights are too large, so the very first gradient exploded.",
-                f"The very first gradient has a norm of {facts.row.grad_norm:.3g}, so the starting "
-                f"weights amplify it beyond use. {as_sentence(self.advice.smaller_weights())}",
+                f"The very first gradient has a norm of {norms.whole:.3g}, so the starting "
+                "weights amplify it beyond use.",
+                self.advice.smaller_weights(),
+                norm=norms.whole,
             )
 
 
-def has_exploded(facts: StepFacts, run: RunContext) -> bool:
-    values = sum(map(run.size_of, facts.gradient_norms))
-    return facts.row.grad_norm > Exploding.LARGEST_RMS * math.sqrt(values)
+def has_exploded(norms: GradientNorms, run: RunContext) -> bool:
+    values = sum(map(run.size_of, norms.by_parameter))
+    return norms.whole > Exploding.LARGEST_RMS * math.sqrt(values)

@@ -2,33 +2,34 @@
 
 from collections.abc import Iterator
 
-from ...datatypes.rows import Finding
-from ..facts import OnLaterTargets, StepFacts
-from ..rule import Rule
+from ...datatypes.findings import Finding
+from ..facts import Facts, OnLaterTargets
+from ..rule import Rule, Trouble
 
 
 class FutureLeak(Rule):
-    """Fires when the prediction at a target position depends on later target tokens."""
+    """The prediction at a target position depends on later target tokens."""
 
     name = "future_leak"
     title = "The decoder sees the words that it must predict"
-    explains = ("source_ignored", "attention_saturated", "attention_collapse", "overfitting")
+    needs = (OnLaterTargets,)
+    sign_of = Trouble.LEAK
+    leads_to = (Trouble.SATURATION, Trouble.STALL, Trouble.OVERFITTING)
+    is_from_start = True
 
-    SMALLEST_RATIO = 1e-6  # With a causal mask, the ratio is exactly 0.
+    SMALLEST_SHARE = 1e-6  # With a causal mask, the share is exactly 0.
 
-    def after_step(self, facts: StepFacts) -> Iterator[Finding]:
-        ratio = (facts.get(OnLaterTargets) or OnLaterTargets(0)).share
-        if ratio > self.SMALLEST_RATIO:
-            cure = self.advice.copy_attention_fault() or (
-                "Give the decoder's self-attention a causal mask, and make no RNN or convolution "
-                "over the target look ahead."
-            )
+    def judge(self, facts: Facts) -> Iterator[Finding]:
+        if (share := facts[OnLaterTargets].share) > self.SMALLEST_SHARE:
             yield self.finding(
-                facts.row.step,
+                facts.step,
                 "model",
                 "The model can see later target tokens, so it can read the answer that it should "
                 "predict.",
-                "The loss of the first half of each target depends on the tokens of the second "
-                f"half: the gradient there is {ratio:.2g} times that of the first half, and should "
-                f"be 0. So the training loss does not show how well the model generates. {cure}",
+                "The prediction in the middle of each target depends on the tokens after it: they "
+                f"get a share of {share:.2g} of its gradient, which should be 0. So the training "
+                "loss does not show how well the model generates.",
+                "give the decoder's self-attention a causal mask, and make no RNN or convolution "
+                "over the target look ahead",
+                share=share,
             )

@@ -2,19 +2,22 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
 from typing import NamedTuple
 
 import numpy as np
 
-from ...datatypes.rows import Finding
+from ...datatypes.findings import Finding
+from ...datatypes.rows import StepRow
 from ...datatypes.states import Origin
+from ...errors import CannotRun
+from ...util.messages import listed
 from ..evidence import Suspect
-from ..facts import ControlGains, SourceGains, StepFacts
+from ..facts import ControlGains, CorpusGains, FactName, Facts, SourceGains
 from ..line_history import length_correlation
 from ..out_of_step import FEWEST_LINES, RangeFinder, Tally
-from ..rule import Rule, RunContext
+from ..rule import AFTER_LARGE_STEPS, Rule, RunContext, Trouble
 
 
 class _Sample(NamedTuple):
@@ -27,7 +30,8 @@ class _Sample(NamedTuple):
 
 
 class Misaligned(Rule):
-    """Fires when the source does not help on one corpus or range of lines, but does on the rest.
+    """The source does not help on one corpus or one range of lines, but does on the rest. The
+    finding's `name` is the corpus.
 
     A model that has not learnt to use its source, or has lost that, looks the same on any lines.
     So only lines count that were checked after it had learnt, and it must still use its source on
@@ -37,7 +41,12 @@ class Misaligned(Rule):
 
     name = "misaligned"
     title = "Sources and targets are out of step"
-    explains = ("spike", "diverging", "overfitting", "source_ignored", "attention_collapse")
+    needs = (SourceGains,)
+    events = (ControlGains, CorpusGains)
+    sign_of = Trouble.ODD_PAIRS
+    leads_to = (Trouble.OVERFITTING, *AFTER_LARGE_STEPS)
+    is_from_start = True
+    repeats = "by name"
 
     KEPT_SAMPLES = 20_000
     # Long sentences have long translations. Lines whose lengths agree this well are true pairs,
@@ -49,13 +58,24 @@ class Misaligned(Rule):
     def __init__(self, run: RunContext) -> None:
         super().__init__(run)
         self._samples: deque[_Sample] = deque(maxlen=self.KEPT_SAMPLES)
-        self._has_learnt = False
+        self._has_learnt = self._wants_control = False
 
-    def after_step(self, facts: StepFacts) -> Iterator[Finding]:
+    def wants(self, fact: FactName, row: StepRow) -> bool:
+        return fact is ControlGains and self._wants_control
+
+    def require_evidence(self) -> None:
+        if not self._has_learnt:
+            raise CannotRun("the model was not yet seen to use its source")
+
+    def judge(self, facts: Facts) -> Iterator[Finding]:
+        if scored := facts.get(CorpusGains):
+            yield from self._of_whole_corpora(facts.step, scored.corpora)
+        if facts.get(ControlGains):
+            self._wants_control = False
         checked = facts.get(SourceGains) or facts.get(ControlGains)
         if checked is None:
             return
-        step = facts.row.step
+        step = facts.step
         self._samples += (
             _Sample(step, one.origin.corpus, one.origin.line or 0, one.gain)
             for one in checked.lines
@@ -63,8 +83,19 @@ class Misaligned(Rule):
         corpora = list(dict.fromkeys(sample.corpus for sample in self._samples))
         self._has_learnt = self._has_learnt or self._drop_those_before_learning(corpora)
         for corpus in corpora if self._has_learnt else ():
-            if not any((f.rule, f.name) == (self.name, corpus) for f in self.run.findings):
+            if all(one.name != corpus for one in self.run.findings.get(self.name, ())):
                 yield from self._judge(step, corpus)
+
+    def _of_whole_corpora(self, step: int, finders: Mapping[str, RangeFinder]) -> Iterator[Finding]:
+        """A range counts only if the model does use its source on the other lines."""
+        others = sum((finder.total for finder in finders.values()), Tally())
+        for finder in finders.values():
+            others -= sum((found.tally for found in finder.ranges()), Tally())
+        for corpus, finder in finders.items() if others.uses_source else ():
+            if ranges := finder.ranges():
+                places = [f"from about line {r.first:,} to about line {r.last:,}" for r in ranges]
+                tally = sum((found.tally for found in ranges), Tally())
+                yield self._finding(step, corpus, listed(places), ranges[0].first, tally, others)
 
     def _drop_those_before_learning(self, corpora: Sequence[str | None]) -> bool:
         """Returns whether the latest checks show that the model uses its source."""
@@ -96,13 +127,20 @@ class Misaligned(Rule):
             return
         lengths_part = inside < self.UNRELATED_LENGTHS and outside > self.ALIGNED_LENGTHS
         if lengths_part or self._still_uses_source(suspects, others):
-            yield self._finding(step, corpus, suspects, others, first, last)
+            where = "on every line seen so far"
+            if first:
+                first = self._sharpened(corpus, suspects, others)
+                where = f"from about line {first:,}"
+            if math.isfinite(last):
+                where = f"{where if first else 'up'} to about line {last:,}"
+            tallies = Tally.of(s.gain for s in suspects), Tally.of(s.gain for s in others)
+            yield self._finding(step, corpus, where, first, *tallies)
 
     def _still_uses_source(self, suspects: Sequence[_Sample], others: Sequence[_Sample]) -> bool:
         since = median(sample.step for sample in suspects)
         meanwhile = [sample.gain for sample in others if sample.step >= since]
         if not Tally.of(meanwhile).uses_source:
-            self.run.requests.add(ControlGains)
+            self._wants_control = True
             return False
         return median(s.gain for s in suspects) < self.GAIN_SHARE * median(meanwhile)
 
@@ -119,36 +157,26 @@ class Misaligned(Rule):
         return inside, outside
 
     def _finding(
-        self,
-        step: int,
-        corpus: str | None,
-        suspects: Sequence[_Sample],
-        others: Sequence[_Sample],
-        first: int,
-        last: float,
+        self, step: int, corpus: str | None, where: str, first: int, inside: Tally, outside: Tally
     ) -> Finding:
-        named = self.run.names.corpus(corpus)
-        tallies = Tally.of(s.gain for s in suspects), Tally.of(s.gain for s in others)
+        summary = (
+            f"The sources and targets of {self.run.names.corpus(corpus)} are out of step {where}."
+        )
+        cure = "check that both files hold the same sentences in the same order"
         if first:
-            first = self._sharpened(corpus, suspects, others)
-            where = f"from about line {first:,}"
-            if math.isfinite(last):
-                where += f" to about line {last:,}"
-            cure = f"Compare the two files around line {first:,}: one has probably lost a line."
-        else:
-            where = (
-                f"up to about line {last:,}" if math.isfinite(last) else "on every line seen so far"
-            )
-            cure = "Check that both files hold the same sentences in the same order."
+            cure = f"compare the two files around line {first:,}: one has probably lost a line"
+        if self.run.is_training and self.run.terms.translates:
+            cure += ". onmt-gradlog score -source_gain checks every line"
         return self.finding(
             step,
             corpus or "data",
-            f"The sources and targets of {named} are out of step {where}.",
-            f"The sources and targets of {named} are out of step {where}. With another line's "
-            f"source, {tallies[0].share:.0%} of {tallies[0].lines:,} such lines got worse, which "
-            f"is chance. Of {tallies[1].lines:,} other lines, {tallies[1].share:.0%} did. {cure} "
-            "onmt-gradlog score -source_gain checks every line.",
+            summary,
+            f"{summary} With another line's source, {inside.share:.0%} of {inside.lines:,} such "
+            f"lines got worse, which is chance. Of {outside.lines:,} other lines, "
+            f"{outside.share:.0%} did.",
+            cure,
             lines=[Suspect(Origin(corpus, first), "")] if first else [],
+            first_line=first,
         )
 
     def _sharpened(

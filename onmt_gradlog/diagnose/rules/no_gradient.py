@@ -1,62 +1,82 @@
 """The rule `no_gradient`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from ...datatypes.rows import Finding
+from ...datatypes.findings import Finding, Severity
+from ...datatypes.rows import StepRow
+from ...errors import CannotRun
 from ...util.globs import matches
 from ...util.messages import listed
-from ..facts import EndOfRun, StepFacts
-from ..rule import Rule, RunContext
+from ..facts import EndOfRun, Facts, GradientNorms, UncalledParameters
+from ..rule import TOO_SHORT, Rule, RunContext, Trouble
 
 
 class NoGradient(Rule):
-    """Fires when a trainable parameter gets no gradient, or only zeros, in the first steps."""
+    """A trainable parameter gets no gradient, or only zeros, in the first {STEPS} steps after a
+    start or a resume. It is only a note for layers that are never called, or that hold under
+    {SMALLEST_SHARE:.0%} of the weights and no word vectors."""
 
     name = "no_gradient"
     title = "Some parameters get no gradient"
-    explains = ("source_ignored", "not_learning", "vanishing")
+    needs = (StepRow, GradientNorms)
+    events = (EndOfRun,)
+    sign_of = Trouble.SATURATION
+    leads_to = (Trouble.SATURATION, Trouble.STALL)
 
     STEPS = 10
     # For a run that ends sooner. Weights that start at zero, as in LoRA, silence a first step.
-    FEWEST_STEPS = 3
+    PATIENCE = 3
+    SMALLEST_SHARE = 0.1
 
     def __init__(self, run: RunContext) -> None:
         super().__init__(run)
         self._silent = list(run.trained)
-        self._steps_seen = self._last_step = 0
+        self._uncalled: Sequence[str] = ()
+        self._last_step = 0
+        self._has_judged = False
 
-    def after_step(self, facts: StepFacts) -> Iterator[Finding]:
-        if self._steps_seen == self.STEPS:
+    def require_evidence(self) -> None:
+        if self._silent and not self._has_judged:
+            raise CannotRun(TOO_SHORT)
+
+    def judge(self, facts: Facts) -> Iterator[Finding]:
+        if self._has_judged:
             return
-        self._steps_seen, self._last_step = self._steps_seen + 1, facts.row.step
-        self._silent = [name for name in self._silent if not facts.gradient_norms.get(name)]
-        if self._steps_seen == self.STEPS:
-            yield from self._findings()
+        if norms := facts.get(GradientNorms):
+            self._last_step = facts.step
+            self._silent = [name for name in self._silent if not norms.by_parameter.get(name)]
+        if uncalled := facts.get(UncalledParameters):
+            self._uncalled = uncalled.names
+        if self.samples < (self.PATIENCE if facts.get(EndOfRun) else self.STEPS):
+            return
+        self._has_judged, framework = True, self.run.trainer.framework
+        idle = [name for name in self._silent if matches(name, self.run.trainer.never_used)]
+        unused = [name for name in self._silent if name in idle or name in self._uncalled]
+        cut_off = [name for name in self._silent if name not in unused]
+        cure = "look for a detach(), or for a layer whose result the loss does not use"
+        if self._share(cut_off) >= self.SMALLEST_SHARE or any("embed" in name for name in cut_off):
+            yield self._finding(cut_off, cure, "problem")
+        else:
+            unused = [*cut_off, *unused]
+        if unused:
+            cure = "that does no harm if they are not meant to be used; else look for a detach()"
+            if unused == idle:
+                cure = f"{framework} itself builds that layer for these options and never uses it"
+            yield self._finding(unused, cure, "note")
 
-    def on_event(self, step: int, event: object) -> Iterator[Finding]:
-        if isinstance(event, EndOfRun) and self.FEWEST_STEPS <= self._steps_seen < self.STEPS:
-            yield from self._findings()
+    def _share(self, names: Sequence[str]) -> float:
+        return sum(map(self.run.size_of, names)) / max(
+            1, sum(map(self.run.size_of, self.run.trained))
+        )
 
-    def _findings(self) -> Iterator[Finding]:
-        idle = [name for name in self._silent if matches(name, self.run.never_used)]
-        if unused := [name for name in self._silent if name not in idle]:
-            yield self._finding(
-                unused,
-                "The loss does not use them: look for an unused layer or a detach(), or freeze "
-                "them.",
-            )
-        if idle:
-            yield self._finding(
-                idle,
-                f"{self.run.trainer.framework} itself builds that layer for these options and "
-                "never uses it, so the cause is not in your data or your code.",
-            )
-
-    def _finding(self, names: list[str], reason: str) -> Finding:
+    def _finding(self, names: list[str], cure: str, severity: Severity) -> Finding:
         return self.finding(
             self._last_step,
             names[0],
             f"No gradient reaches {listed(names, 1)}, so that part of the model does not learn.",
-            f"In {self._steps_seen} steps no gradient has reached {listed(names)}, though "
-            f"trainable. {reason}",
+            f"In {self.samples} steps no gradient has reached {listed(names)}, though trainable.",
+            cure,
+            severity=severity,
+            size=self._share(names),
+            since=self._last_step - self.samples + 1,
         )

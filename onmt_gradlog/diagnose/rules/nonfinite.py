@@ -6,21 +6,25 @@ from collections.abc import Iterator
 from statistics import median
 from typing import ClassVar
 
+from ...datatypes.findings import Cure, Finding
 from ...datatypes.measurements import GRAD, STATE, WEIGHT
-from ...datatypes.rows import Finding, StepRow
+from ...datatypes.rows import StepRow
 from ...util.messages import as_sentence, counted, listed
 from ..evidence import WRECKED_LOSS, Evidence, Suspect
-from ..facts import Action, Alarm, Fault, NonFiniteStep, StepFacts
-from ..rule import Rule, RunContext
+from ..facts import Action, Alarm, FactName, Facts, Fault, GradientNorms, NonFiniteStep
+from ..rule import AFTER_LARGE_STEPS, Repeats, Rule, RunContext, Trouble
 
 
 class NonFinite(Rule):
-    """Fires when a gradient or the loss is NaN or infinite. A replay finds where that began."""
+    """A gradient or the loss is NaN or infinite. In a checkpoint, so is a weight or a state."""
 
     name = "nonfinite"
     title = "A value became NaN or infinite"
-    explains: ClassVar[tuple[str, ...]] = ("scale_collapse", "diverging", "spike")
-    repeats = True
+    needs: ClassVar[tuple[FactName, ...]] = (GradientNorms,)
+    events: ClassVar[tuple[FactName, ...]] = (NonFiniteStep, WEIGHT.name)
+    sign_of = Trouble.LARGE_STEPS
+    leads_to = AFTER_LARGE_STEPS
+    repeats: ClassVar[Repeats] = "by step"
 
     ALARMS: tuple[Alarm, ...] = (Alarm.NEW_FAULT, Alarm.TOO_MANY_SKIPS)
     # With fewer bad gradients than this, they say more than the module that the replay names.
@@ -30,20 +34,17 @@ class NonFinite(Rule):
         super().__init__(run)
         self._recent: deque[StepRow] = deque(maxlen=5)
 
-    @classmethod
-    def is_cause(cls, own: Finding, other: Finding) -> bool:
-        if other.rule not in cls.explains:
-            return False
-        if other.rule == "spike":  # A later spike has a cause of its own.
-            return other.step == own.step
-        return other.step >= own.step
-
     def remember(self, row: StepRow) -> None:
         self._recent.append(row)
 
-    def on_event(self, step: int, event: object) -> Iterator[Finding]:
-        if not isinstance(event, NonFiniteStep) or event.alarm not in self.ALARMS:
-            return
+    def judge(self, facts: Facts) -> Iterator[Finding]:
+        event = facts.get(NonFiniteStep)
+        if event and event.alarm in self.ALARMS:
+            yield self._of_step(facts.step, event)
+        elif not self.run.is_training:
+            yield from self._of_checkpoint(facts)
+
+    def _of_step(self, step: int, event: NonFiniteStep) -> Finding:
         evidence = event.evidence or Evidence()
         name, facts = self._what_went_bad(event.fault, event.evidence)
         recent = ", ".join(f"{row.grad_norm:.3g} (step {row.step})" for row in self._recent)
@@ -51,11 +52,14 @@ class NonFinite(Rule):
         names, noun = self.run.names, self.run.terms.row
         if guilty:
             cause = f"because of {names.in_a_sentence(guilty[0])}"
-            cure = f"Only some {noun}s are at fault: look at their content and their input vectors."
+            advice = (
+                f"Only some {noun}s are at fault: look at their content and their input vectors."
+            )
+            cure = Cure("drop_lines", advice)
             listing = names.listing(f"The {noun}s at fault", guilty)
         else:
             cause = "first in the loss" if name == "loss" else f"first in {name}"
-            cure = self._cure(event.fault, evidence)
+            cure = Cure("manual", self._cure(event.fault, evidence))
             listing = names.batch_listing(evidence.batch)
             if evidence.suspects and not _are_most(evidence):
                 listing = names.listing(f"The {noun}s that went bad", evidence.suspects)
@@ -64,33 +68,34 @@ class NonFinite(Rule):
             if event.action is Action.STOP
             else "Values became"
         )
-        yield self.finding(
+        history = f"Recent gradient norms: {recent or 'none yet'}."
+        return self.finding(
             step,
             name,
             f"{start} NaN or infinite at step {step:,}, {cause}.",
-            *facts,
-            *evidence.caveats,
-            f"Recent gradient norms: {recent or 'none yet'}.",
-            f"{_outcome(event)} {cure}",
+            "\n".join([*facts, *evidence.caveats, history, _outcome(event)]),
+            cure,
             *listing,
             lines=guilty,
+            stopped=int(event.action is Action.STOP),
         )
 
-    def on_checkpoint(self, facts: StepFacts) -> Iterator[Finding]:
+    def _of_checkpoint(self, facts: Facts) -> Iterator[Finding]:
         places = (
             ("weights", WEIGHT, "parameter"),
             ("states", STATE, "state"),
             ("gradients", GRAD, "parameter"),
         )
+        cure = f"Go back to an earlier checkpoint, and {self.advice.smaller_steps()}."
         for what, kind, level in places:
-            counts = facts.values(kind, "nonfinite", level) or {}
+            counts = facts.values(kind, "nonfinite", level)
             if names := [name for name, count in counts.items() if count]:
                 yield self.finding(
-                    facts.row.step,
+                    facts.step,
                     names[0],
                     f"This checkpoint has NaN or infinite {what}.",
-                    f"NaN or infinite values in these {what}: {listed(names)}. Go back to an "
-                    f"earlier checkpoint, and {self.advice.smaller_steps()}.",
+                    f"NaN or infinite values in these {what}: {listed(names)}.",
+                    Cure("use_checkpoint", cure),
                 )
                 return
 

@@ -2,24 +2,31 @@
 
 from collections.abc import Iterator
 
-from ...datatypes.rows import Finding
-from ..facts import StepFacts
-from ..rule import Rule
+from ...datatypes.findings import Finding
+from ...datatypes.rows import StepRow
+from ..facts import Facts
+from ..rule import Rule, Trouble
 
 
 class NormOverflow(Rule):
-    """Fires when finite gradients have an infinite fp32 norm, so that clipping zeroes them."""
+    """The gradients are finite but their fp32 norm is not, so clipping makes the update zero."""
 
     name = "norm_overflow"
     title = "The gradient norm overflowed"
+    needs = (StepRow,)
+    sign_of = Trouble.LARGE_STEPS
 
-    def after_step(self, facts: StepFacts) -> Iterator[Finding]:
-        if facts.row.clip_factor == 0:
+    SMALLEST_NORM = 1e19  # Its square is about the largest number of fp32.
+
+    def judge(self, facts: Facts) -> Iterator[Finding]:
+        row = facts[StepRow]
+        if row.clip_factor == 0 and row.grad_norm > self.SMALLEST_NORM:
             yield self.finding(
-                facts.row.step,
+                facts.step,
                 "model",
                 "The gradient is so large that clipping turns it into zero.",
-                f"The gradients are finite, but their norm of {facts.row.grad_norm:.3g} overflows "
-                "when clipping squares it, so they were multiplied by 0 and nothing was learnt. "
-                f"Put a clip_norm edit first, or {self.advice.smaller_weights()}.",
+                f"The gradients are finite, but their norm of {row.grad_norm:.3g} overflows when "
+                "clipping squares it, so they were multiplied by 0 and nothing was learnt.",
+                f"put a clip_norm edit first, or {self.advice.smaller_weights()}",
+                norm=row.grad_norm,
             )

@@ -3,23 +3,30 @@
 import math
 from collections.abc import Iterator
 
+from ...datatypes.findings import Finding
 from ...datatypes.measurements import UPDATE
-from ...datatypes.rows import Finding, StepRow
-from ..facts import StepFacts, UpdateMargin
-from ..rule import Rule, RunContext
+from ...datatypes.metrics import lower_is_better
+from ...datatypes.rows import StepRow
+from ...errors import CannotRun, DoesNotApply
+from ..facts import FactName, Facts, Loss, UpdateMargin
+from ..rule import TOO_SHORT, Rule, RunContext, Trouble
 
 
 class NotLearning(Rule):
-    """Fires when the loss is no better than a guess by token frequency, or the updates have died.
+    """After {FIRST_CHECK} steps or more, the loss is no better than a guess by token frequency.
+    Or the learning rate has decayed to almost nothing.
 
-    Every model starts out like that. So at growing intervals the rule asks for an experiment: how
+    Every model starts out like that. So at growing intervals the rule wants an experiment: how
     much larger could the update be? A very large answer convicts the rate at once, and any other
     stall must last for long.
     """
 
     name = "not_learning"
     title = "The model is not learning"
-    explains = ("update_too_small", "vanishing", "source_ignored", "always_clipped", "spike")
+    needs = (Loss,)
+    events = (StepRow,)
+    sign_of = Trouble.STALL
+    leads_to = (Trouble.STALL, Trouble.SATURATION)
 
     FIRST_CHECK = 100  # Each later check comes after half as many steps again.
     NO_BETTER = 0.98  # The model's loss over that of the guess.
@@ -28,7 +35,7 @@ class NotLearning(Rule):
     FAR_WORSE, STEPS_IF_FAR_WORSE = 1.15, 200
     STEPS_WITHOUT_CAUSE = 1000  # A healthy RNN may stay level for some hundred steps.
     # Without the experiment, a level loss and an update under this share of the weights count.
-    SMALLEST_RATIO = 2e-6
+    LEVEL_CHANGE, SMALLEST_RATIO = 0.03, 2e-6
     # Many schedules end near 0. A rate has died if it is under this part of its peak for a tenth
     # of the run, and for this many steps.
     DEAD_RATE, DEAD_STEPS = 1e-5, 20
@@ -38,7 +45,7 @@ class NotLearning(Rule):
         self._next_check = self.FIRST_CHECK
         self._steps = self._steps_at_dead_rate = 0
         self._peak_rate = 0.0
-        self._is_warming_up = self._awaits_experiment = False
+        self._is_warming_up = self._wants_margin = False
         self._ratio = math.nan  # Of the latest sampled update to the weights.
 
     def remember(self, row: StepRow) -> None:
@@ -48,80 +55,96 @@ class NotLearning(Rule):
         is_dead = row.learning_rate < self.DEAD_RATE * self._peak_rate
         self._steps_at_dead_rate = self._steps_at_dead_rate + 1 if is_dead else 0
 
-    def after_step(self, facts: StepFacts) -> Iterator[Finding]:
-        # SGD's update shrinks with a clipped gradient. Then the rate is not the cause.
-        is_clipped = self.run.first_finding("always_clipped") and self._is_plain_sgd()
-        if is_clipped or self.run.first_finding(self.name):
+    def wants(self, fact: FactName, row: StepRow) -> bool:
+        return fact is UpdateMargin and self._wants_margin
+
+    def require_evidence(self) -> None:
+        if self.run.moving_target:
+            raise DoesNotApply(f"the loss is no measure of progress where {self.run.moving_target}")
+        if self.run.is_training and self.run.progress.steps < self.FIRST_CHECK:
+            raise CannotRun(TOO_SHORT)
+        if not_learnt(self.run):
+            raise CannotRun("it is not known yet why the model has not learnt")
+
+    def judge(self, facts: Facts) -> Iterator[Finding]:
+        row, progress = facts.get(StepRow), self.run.progress
+        if row is None:
+            yield from self._of_checkpoint(facts.step)
             return
-        row, progress = facts.row, self.run.progress
+        had_asked, self._wants_margin = self._wants_margin, False
+        # SGD's update shrinks with a clipped gradient. Then the rate is not the cause.
+        is_sgd = str(self.advice.value(self.run.terms.optimizer)).lower() == "sgd"
+        if is_sgd and self.run.problem("always_clipped"):
+            return
+        self._ratio = facts.values(UPDATE, "ratio", "group").get("model", self._ratio)
         if self._steps_at_dead_rate >= max(self.DEAD_STEPS, self._steps / 10):
             yield self._decayed(row)
-        if ratios := facts.values(UPDATE, "ratio", "group"):
-            self._ratio = ratios.get("model", math.nan)
-        if margin := facts.get(UpdateMargin):
-            self._awaits_experiment = False
-            yield from self._judge(row, margin.factor)
-        if progress.steps < self._next_check:
-            return
-        self._next_check += self._next_check // 2
-        over_guess = progress.part(0.75, 1).over_guess
-        if math.isnan(over_guess) or self._awaits_experiment:  # This trainer cannot run it.
-            yield from self._judge_without_experiment(row)
-        self._awaits_experiment = over_guess > self.NO_BETTER
-        if self._awaits_experiment:
-            self.run.requests.add(UpdateMargin)
+        elif had_asked:
+            margin = facts.get(UpdateMargin)
+            yield from self._find_cause(row, margin.factor if margin else math.nan)
+        elif progress.steps >= self._next_check and not self.run.moving_target:
+            self._next_check += self._next_check // 2
+            self._wants_margin = not progress.part(0.75, 1).over_guess <= self.NO_BETTER
 
-    def _judge(self, row: StepRow, margin: float) -> Iterator[Finding]:
-        progress = self.run.progress
-        over_guess = progress.part(0.75, 1).over_guess
+    def _find_cause(self, row: StepRow, margin: float) -> Iterator[Finding]:
+        """`margin` is NaN if the experiment could not be made."""
+        progress, rise_to_come = self.run.progress, self._rise_to_come(row.step)
+        early, late = progress.part(0, 0.25), progress.part(0.75, 1)
         state = (
-            f"After {progress.steps:,} steps the loss is {over_guess:.2f} times that of a guess by "
-            "token frequency alone."
+            f"After {progress.steps:,} steps the loss is {late.over_guess:.2f} times that of a "
+            "guess by token frequency alone."
         )
-        is_stalled = progress.late_gain() < self.STALLED_GAIN
-        if margin >= self.LOW_RATE_MARGIN * self._rise_to_come(row.step):
+        is_level = abs(early.loss - late.loss) < self.LEVEL_CHANGE * abs(early.loss)
+        is_stalled = progress.late_gain() < self.STALLED_GAIN and not self._is_warming_up
+        if margin >= self.LOW_RATE_MARGIN * rise_to_come:
             yield self._too_low(
                 row,
                 f"{state} An update {margin:,.0f} times as large as this step's would still have "
                 "lowered its batch's loss.",
             )
-        elif not is_stalled or self._is_warming_up:
+        elif math.isnan(margin) and is_level and self._ratio * rise_to_come < self.SMALLEST_RATIO:
+            yield self._too_low(
+                row,
+                f"In {progress.steps:,} steps the loss has only gone from {early.loss:.4g} to "
+                f"{late.loss:.4g}. Each update is {self._ratio:.2g} of the weights, where about "
+                "0.001 is usual.",
+            )
+        elif not is_stalled or math.isnan(late.over_guess):
             return
-        elif over_guess > self.FAR_WORSE and margin <= 4:
+        elif late.over_guess > self.FAR_WORSE and margin <= 4:
             if progress.steps >= self.STEPS_IF_FAR_WORSE:
                 yield self.finding(
                     row.step,
                     "model",
-                    f"The model is not learning, because the learning rate of "
+                    "The model is not learning, because the learning rate of "
                     f"{row.learning_rate:.3g} is too high.",
-                    f"{state} It has stopped falling, and a larger update would only raise it. So "
-                    f"the rate of {row.learning_rate:.3g} is too high: "
-                    f"{self.advice.smaller_steps()}.",
+                    f"{state} It has stopped falling, and a larger update would only raise it.",
+                    self.advice.smaller_steps(),
+                    over_guess=late.over_guess,
                 )
         elif progress.steps >= self.STEPS_WITHOUT_CAUSE:
             yield self.finding(
                 row.step,
                 "model",
                 f"After {progress.steps:,} steps the model is no better than a blind guess.",
-                f"{state} The rate is not far too low, since the update could be only about "
-                f"{margin:g} times as large. Check that the inputs and the targets belong "
-                f"together, and then {self.advice.lower_rate()}.",
+                f"{state} The cause is not known.",
+                "check that the inputs and the targets belong together, and then try another "
+                f"rate ({self.advice.rate_settings()})",
+                over_guess=late.over_guess,
             )
 
-    def _judge_without_experiment(self, row: StepRow) -> Iterator[Finding]:
-        progress = self.run.progress
-        early, late = progress.part(0, 0.25).loss, progress.part(0.75, 1).loss
-        is_level = abs(early - late) < 0.03 * abs(early)
-        if is_level and self._ratio * self._rise_to_come(row.step) < self.SMALLEST_RATIO:
-            yield self._too_low(
-                row,
-                f"In {progress.steps:,} steps the loss has only gone from {early:.4g} to "
-                f"{late:.4g}. Each update is {self._ratio:.2g} of the weights, where about 0.001 "
-                "is usual.",
+    def _of_checkpoint(self, step: int) -> Iterator[Finding]:
+        lines = self.run.lines
+        if lines.over_guess > self.NO_BETTER:
+            yield self.finding(
+                step,
+                "model",
+                "This checkpoint has not learnt: it predicts these lines no better than a guess.",
+                f"Its loss is {lines.model_loss:.3g} per token, and that of a guess by token "
+                f"frequency alone is {lines.guess_loss:.3g}. It was saved at step {step:,}.",
+                "train for longer, and record that run to see the cause",
+                over_guess=lines.over_guess,
             )
-
-    def _is_plain_sgd(self) -> bool:
-        return str(self.advice.value("optim") or self.advice.value("optimizer")).lower() == "sgd"
 
     def _rise_to_come(self, step: int) -> float:
         """How many times larger a warm-up will yet make the rate. Infinite if that is unknown."""
@@ -130,22 +153,51 @@ class NotLearning(Rule):
         return max(1, (self.advice.number(self.run.terms.warm_up) or math.inf) / step)
 
     def _too_low(self, row: StepRow, evidence: str) -> Finding:
-        cure, rate = self.advice.higher_rate(), row.learning_rate
+        rate = row.learning_rate
         return self.finding(
             row.step,
             "model",
             f"The model is not learning, because the learning rate of {rate:.3g} is too low.",
-            f"{evidence} So the rate of {rate:.3g} is too low ({self.advice.rate_settings()}): "
-            f"{cure}.",
+            f"{evidence} So the rate of {rate:.3g} is too low ({self.advice.rate_settings()}).",
+            self.advice.higher_rate(),
+            rate=rate,
+            since=1,
         )
 
     def _decayed(self, row: StepRow) -> Finding:
         return self.finding(
             row.step,
             "model",
-            f"The model has stopped learning, because the learning rate has decayed to "
+            "The model has stopped learning, because the learning rate has decayed to "
             f"{row.learning_rate:.2g}.",
             f"The learning rate has decayed from {self._peak_rate:.3g} to {row.learning_rate:.2g}, "
-            f"so the last {self._steps_at_dead_rate:,} steps have hardly changed the weights. Make "
-            f"the schedule decay later or more slowly ({self.advice.rate_settings()}).",
+            f"so the last {self._steps_at_dead_rate:,} steps have hardly changed the weights.",
+            f"make the schedule decay later or more slowly ({self.advice.rate_settings()})",
+            rate=row.learning_rate,
+            since=1,
         )
+
+
+_FEWEST_STEPS = 20
+
+
+def not_learnt(run: RunContext) -> str:
+    """A sentence for the verdict, for as long as a run shows no sign of learning."""
+    for trend in run.validations.trends():
+        if trend.best.value == 0 and trend.later and not lower_is_better(trend.metric):
+            return f"The model has not learnt yet: validation {trend.metric} is still 0."
+    if run.progress.steps < _FEWEST_STEPS or run.moving_target:
+        return ""
+    early, late = run.progress.part(0, 0.1), run.progress.part(0.9, 1)
+    if late.over_guess > NotLearning.NO_BETTER:
+        state = "is no better than that of a guess by frequency"
+    elif math.isnan(late.over_guess) and 0 < early.loss < late.loss / (
+        1 - NotLearning.LEVEL_CHANGE
+    ):
+        state = "has not clearly fallen"
+    else:
+        return ""
+    return (
+        f"The model has not learnt yet: its loss went from {early.loss:.4g} to {late.loss:.4g} in "
+        f"{run.progress.steps:,} steps, and {state}."
+    )

@@ -2,35 +2,43 @@
 
 from collections.abc import Iterator
 
-from ...datatypes.rows import Finding
+from ...datatypes.findings import Finding
 from ...util.messages import listed
-from ..facts import UntrainedParameters
-from ..rule import Rule
+from ..facts import Facts, UntrainedParameters
+from ..rule import Rule, Trouble
 
 
 class NotOptimized(Rule):
-    """Fires when a plain list or dict hides a layer, or the optimizer lacks a trainable weight."""
+    """A layer is hidden in a plain list or dict, or the optimizer lacks a trainable parameter. It
+    is only a note if no gradient reaches that parameter either."""
 
     name = "not_optimized"
     title = "Some parameters are never trained"
-    explains = ("not_learning", "no_gradient")
+    needs = (UntrainedParameters,)
+    leads_to = (Trouble.STALL, Trouble.SATURATION)
+    is_from_start = True
+    repeats = "by name"
 
-    def on_event(self, step: int, event: object) -> Iterator[Finding]:
-        if not isinstance(event, UntrainedParameters):
-            return
-        for name in event.containers:
+    def judge(self, facts: Facts) -> Iterator[Finding]:
+        containers, names, are_used = facts[UntrainedParameters]
+        for name in containers:
             yield self.finding(
-                step,
+                facts.step,
                 name,
                 f"The layers in {name} are never trained, because it is a plain Python container.",
                 f"{name} is a plain Python container, so torch does not see the layers in it: "
-                "they are neither trained nor saved. Use nn.ModuleList or nn.ModuleDict.",
+                "they are neither trained nor saved.",
+                "use nn.ModuleList or nn.ModuleDict",
             )
-        if event.names:
+        if names:
             yield self.finding(
-                step,
-                event.names[0],
-                f"The optimizer does not hold {listed(event.names, 1)}, so it is never trained.",
-                f"The optimizer does not hold {listed(event.names)}, though trainable. Build the "
-                "optimizer after the whole model, or freeze them with requires_grad_(False).",
+                facts.step,
+                names[0],
+                f"The optimizer does not hold {listed(names, 1)}, so it is never trained.",
+                f"The optimizer does not hold {listed(names)}, though trainable.",
+                "build the optimizer after the whole model, or freeze them with "
+                "requires_grad_(False)",
+                severity="problem" if are_used else "note",
+                size=sum(map(self.run.size_of, names))
+                / sum(map(self.run.size_of, self.run.shapes)),
             )

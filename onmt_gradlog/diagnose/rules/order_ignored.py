@@ -2,46 +2,49 @@
 
 from collections.abc import Iterator
 
-from ...datatypes.rows import Finding
-from ..facts import OnSourceOrder, StepFacts
-from ..rule import Rule
+from ...datatypes.findings import Finding
+from ...errors import DoesNotApply
+from ..facts import Facts, OnSourceOrder
+from ..rule import Rule, RunContext, Trouble
 
 
 class OrderIgnored(Rule):
-    """Fires when swapping two source tokens changes no prediction of a Transformer."""
+    """Swapping two source tokens changes no prediction of a model whose encoder has attention
+    heads."""
 
     name = "order_ignored"
     title = "The model cannot see the order of the source"
-    explains = ("overfitting", "not_learning")
+    needs = (OnSourceOrder,)
+    sign_of = Trouble.LEAK
+    leads_to = (Trouble.OVERFITTING, Trouble.STALL)
+    is_from_start = True
 
     LARGEST_RATIO = 2e-4  # Rounding gives about 1e-5, and positions 0.1 or more.
 
-    def after_step(self, facts: StepFacts) -> Iterator[Finding]:
-        found = facts.get(OnSourceOrder)
-        if found is None or found.ratio > self.LARGEST_RATIO:
-            return
-        if found.has_positions or self._has_relative_positions():
-            return
-        if self.advice.has("position_encoding_type") and not self._position_type():
-            key, cure = "position_encoding_type", "Set position_encoding_type, which is now null."
-        elif self.advice.has("position_encoding"):
-            key = "position_encoding"
-            cure = f"Set position_encoding: true (now {self.advice.setting(key)})."
-        else:
-            key, cure = "a position encoding", "Add a position encoding to the word vectors."
-        yield self.finding(
-            facts.row.step,
-            "encoder",
-            f"The model cannot see the order of the source tokens, because {key} is missing.",
-            "When two source tokens swap places, no prediction changes, so the encoder reads each "
-            f"sentence as a bag of words. {cure}",
-        )
+    def __init__(self, run: RunContext) -> None:
+        super().__init__(run)
+        self._is_unclear = False
 
-    def _position_type(self) -> str:
-        value = self.advice.value("position_encoding_type")
-        return value if isinstance(value, str) else ""
+    def require_evidence(self) -> None:
+        if self._is_unclear:
+            raise DoesNotApply("the model's positions had too little effect yet to be measured")
 
-    def _has_relative_positions(self) -> bool:
-        """They act through the attention weights, which start out nearly equal."""
-        is_relative = self._position_type() in ("Relative", "Rotary", "Alibi")
-        return is_relative or bool(self.advice.value("max_relative_positions"))
+    def judge(self, facts: Facts) -> Iterator[Finding]:
+        ratio, has_positions = facts[OnSourceOrder]
+        if ratio > self.LARGEST_RATIO:
+            return
+        # Learnt positions may start small, and relative ones act through even attention weights.
+        self._is_unclear = has_positions or self.run.terms.has_relative_positions
+        if not self._is_unclear:
+            cure = self.run.trainer.cures.get(self.name)
+            key = next(iter(cure.changes), "").rpartition(".")[2] if cure else ""
+            yield self.finding(
+                facts.step,
+                "encoder",
+                "The model cannot see the order of the source tokens, because "
+                f"{key or 'a position encoding'} is missing.",
+                "When two source tokens swap places, no prediction changes, so the encoder reads "
+                "each sentence as a bag of words.",
+                "add a position encoding to the word vectors",
+                ratio=ratio,
+            )

@@ -2,36 +2,33 @@
 
 from collections.abc import Iterator
 
-from ...datatypes.rows import Finding
+from ...datatypes.findings import Finding
 from ...util.messages import listed
-from ..facts import StepFacts, UnequalWeights
-from ..rule import EFFECTS_OF_LARGE_STEPS, Rule
+from ..facts import Facts, RankWeights
+from ..rule import AFTER_LARGE_STEPS, Rule
 
 
 class RanksDiffer(Rule):
-    """Fires when the ranks of a data-parallel job hold different weights."""
+    """The ranks of a data-parallel job hold different weights."""
 
     name = "ranks_differ"
     title = "The ranks hold different weights"
-    explains = (*EFFECTS_OF_LARGE_STEPS, "diverging")
+    needs = (RankWeights,)
+    leads_to = AFTER_LARGE_STEPS
+    is_from_start = True
 
-    def after_step(self, facts: StepFacts) -> Iterator[Finding]:
-        found = facts.get(UnequalWeights)
-        if found is None:
-            return
-        cure = (
-            "Give every rank the same starting weights, and run each forward pass through "
-            "DistributedDataParallel and not through its .module."
-        )
-        if self.run.terms.translates:
-            cure = (
-                "Each rank makes its own starting weights, so they need the same seed, which must "
-                f"be over 0 (now {self.advice.setting('seed')})."
+    # Equal weights have equal norms, unless the ranks' machines add them up in another order.
+    TOLERANCE = 1e-5
+
+    def judge(self, facts: Facts) -> Iterator[Finding]:
+        parameter, norms = facts[RankWeights]
+        if max(norms) - min(norms) > self.TOLERANCE * max(norms):
+            yield self.finding(
+                facts.step,
+                "model",
+                "The ranks hold different weights, so they do not train one model.",
+                f"The norms of {parameter} on the ranks are "
+                f"{listed(f'{norm:.7g}' for norm in norms)}, and should be equal.",
+                "give every rank the same starting weights, and run each forward pass through "
+                "DistributedDataParallel and not through its .module",
             )
-        yield self.finding(
-            facts.row.step,
-            "model",
-            "The ranks hold different weights, so they do not train one model.",
-            f"The norms of {found.parameter} on the ranks are "
-            f"{listed(f'{norm:.7g}' for norm in found.norms)}, and should be equal. {cure}",
-        )

@@ -2,34 +2,34 @@
 
 from collections.abc import Iterator
 
-from ...datatypes.rows import Finding
-from ..facts import OnOtherRows, StepFacts
-from ..rule import Rule
+from ...datatypes.findings import Finding
+from ..facts import Facts, OnOtherRows
+from ..rule import Rule, Trouble
 
 
 class RowsMixed(Rule):
-    """Fires when the loss of one row of a batch depends on the input of other rows."""
+    """The output for one row of a batch depends on other rows. Batch normalisation does not
+    count, and nor does a matrix of similarities."""
 
     name = "rows_mixed"
     title = "The rows of a batch leak into each other"
-    explains = ("not_learning", "source_ignored", "overfitting", "future_leak", "order_ignored")
+    needs = (OnOtherRows,)
+    leads_to = (Trouble.STALL, Trouble.OVERFITTING, Trouble.LEAK)
+    is_from_start = True
 
-    SMALLEST_RATIO = 1e-4  # In a sound model, the ratio is exactly 0.
+    SMALLEST_SHARE = 1e-4  # In a sound model, the share is exactly 0.
 
-    def after_step(self, facts: StepFacts) -> Iterator[Finding]:
-        ratio, noun = (facts.get(OnOtherRows) or OnOtherRows(0)).share, self.run.terms.row
-        if ratio <= self.SMALLEST_RATIO:
-            return
-        cure = self.advice.copy_attention_fault() or (
-            "Check batch_first in every RNN and attention layer, any view() that should be a "
-            "transpose(), and the axis of every softmax and mean."
-        )
-        if self.advice.value("bridge") and not self.advice.copy_attention_fault():
-            cure = f"Some releases of OpenNMT-py do this with {self.advice.setting('bridge')}."
-        yield self.finding(
-            facts.row.step,
-            "model",
-            f"The model mixes the rows of a batch, so one {noun}'s result depends on the others.",
-            f"The loss of one {noun} depends on the other {noun}s of its batch: the gradient at "
-            f"their inputs is {ratio:.2g} times that at its own, and should be 0. {cure}",
-        )
+    def judge(self, facts: Facts) -> Iterator[Finding]:
+        share, noun = facts[OnOtherRows].share, self.run.terms.row
+        if share > self.SMALLEST_SHARE:
+            yield self.finding(
+                facts.step,
+                "model",
+                f"The model mixes the rows of a batch, so one {noun}'s result depends on the "
+                "others.",
+                f"The output for one {noun} depends on the other {noun}s of its batch: their "
+                f"inputs get a share of {share:.2g} of its gradient, which should be 0.",
+                "check batch_first in every RNN and attention layer, any view() that should be a "
+                "transpose(), and the axis of every softmax and mean",
+                share=share,
+            )

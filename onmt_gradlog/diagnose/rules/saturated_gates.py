@@ -2,61 +2,56 @@
 
 from collections.abc import Iterator
 
+from ...datatypes.findings import Finding
 from ...datatypes.measurements import STATE
-from ...datatypes.rows import Finding
 from ...datatypes.states import SATURATED_HIGH, SATURATED_LOW
-from ...util.messages import as_sentence, listed
-from ..facts import StepFacts
-from ..rule import Rule, RunContext
-from ..streaks import Streaks
+from ...errors import DoesNotApply
+from ...util.messages import listed
+from ..facts import Facts
+from ..rule import AFTER_LARGE_STEPS, Rule, RunContext, Trouble
 
 
 class SaturatedGates(Rule):
-    """Fires when nearly every value of an RNN's gate is close to 0 or to 1."""
+    """Over {SHARE:.0%} of the values of an RNN's gate are under 0.1 or over 0.9."""
 
     name = "saturated_gates"
     title = "An RNN's gates are saturated"
-    explains = (
-        "vanishing",
-        "attention_collapse",
-        "not_learning",
-        "source_ignored",
-        "always_clipped",
-    )
+    needs = (STATE.name,)
+    sign_of = Trouble.SATURATION
+    leads_to = AFTER_LARGE_STEPS
 
     SHARE = 0.95
+    OPEN_SHARE = 0.5  # A gate that began under this was saturated by its updates.
     PATIENCE = 3
 
     def __init__(self, run: RunContext) -> None:
         super().__init__(run)
-        self._streaks = Streaks(self.PATIENCE)
+        self._first_shares: dict[str, float] = {}
 
-    def after_step(self, facts: StepFacts) -> Iterator[Finding]:
-        shares = self._saturated(facts)
-        if shares is not None and (names := self._streaks.update(shares)):
-            when = f"For {self.PATIENCE} samples"
-            yield self._finding(facts, when, {name: shares[name] for name in names})
+    def require_evidence(self) -> None:
+        if not self._first_shares:
+            raise DoesNotApply("no gate of an RNN was recorded")
+        super().require_evidence()
 
-    def on_checkpoint(self, facts: StepFacts) -> Iterator[Finding]:
-        if shares := self._saturated(facts):
-            yield self._finding(facts, "In these sentences", shares)
-
-    def _saturated(self, facts: StepFacts) -> dict[str, float] | None:
-        """The saturated gates with their shares, or None at a step without states."""
+    def judge(self, facts: Facts) -> Iterator[Finding]:
         low = facts.values(STATE, "saturated_low", "state")
         high = facts.values(STATE, "saturated_high", "state")
-        if low is None or high is None:
-            return None
         shares = {name: low[name] + high[name] for name in low}
-        return {name: share for name, share in shares.items() if share > self.SHARE}
-
-    def _finding(self, facts: StepFacts, when: str, shares: dict[str, float]) -> Finding:
-        names = sorted(shares, key=lambda name: -shares[name])
-        return self.finding(
-            facts.row.step,
-            names[0],
-            f"The gate {names[0]} is always fully open or shut, so it passes little gradient.",
-            f"{when} nearly every value of {listed(names)} was under {SATURATED_LOW} or over "
-            f"{SATURATED_HIGH} ({shares[names[0]]:.0%} of the first), where a gate passes little "
-            f"gradient. {as_sentence(self.advice.smaller_weights())}",
+        self._first_shares = shares | self._first_shares
+        saturated = [name for name in shares if shares[name] > self.SHARE]
+        if not (names := self.persisting(saturated)):
+            return
+        name = max(names, key=lambda name: shares[name])
+        effect = f"gate {name} is always fully open or shut, so it passes little gradient."
+        evidence = (
+            f"Nearly every value of {listed(saturated)} was under {SATURATED_LOW} or over "
+            f"{SATURATED_HIGH}, where a gate passes little gradient."
         )
+        summary, cure = f"The {effect}", self.advice.smaller_weights()
+        if self._first_shares[name] < self.OPEN_SHARE:
+            summary, cure = f"The learning rate is too high: the {effect}", self.advice.lower_rate()
+            evidence += (
+                f" In {name} that share has grown from {self._first_shares[name]:.0%} to "
+                f"{shares[name]:.0%}, so the updates have done this."
+            )
+        yield self.finding(facts.step, name, summary, evidence, cure, share=shares[name])

@@ -1,22 +1,18 @@
 """The rule `scale_collapse`."""
 
-from collections.abc import Iterator
-
-from ...datatypes.rows import Finding
-from ..facts import Alarm, StepFacts
+from ...datatypes.rows import StepRow
+from ..facts import Alarm, NonFiniteStep
 from .nonfinite import NonFinite
 
 
 class ScaleCollapse(NonFinite):
-    """Fires when overflows have halved the loss scale so often that fp16 gradients underflow."""
+    """The loss scale falls under 1e-4, where fp16 gradients underflow. This stops the run, as
+    `gradlog_max_skips` does."""
 
     name = "scale_collapse"
     title = "The loss scale collapsed"
-    explains = ("diverging", "spike")
-    repeats = False
+    needs = (StepRow,)
+    events = (NonFiniteStep,)
+    repeats = "never"
 
     ALARMS = (Alarm.SCALE_COLLAPSED,)
-
-    def on_checkpoint(self, facts: StepFacts) -> Iterator[Finding]:
-        """A checkpoint has no loss scale."""
-        return iter(())

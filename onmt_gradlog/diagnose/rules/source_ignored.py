@@ -4,15 +4,16 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from statistics import median
 
-from ...datatypes.rows import Finding
-from ..facts import SourceGains, StepFacts
+from ...datatypes.findings import Finding
+from ...errors import CannotRun
+from ..facts import Facts, SourceGains
 from ..line_history import length_correlation
 from ..out_of_step import Tally
-from ..rule import Rule, RunContext
+from ..rule import Rule, RunContext, Trouble
 
 
 class SourceIgnored(Rule):
-    """Fires when the model has learnt the target language, but does as well with a wrong source.
+    """The model has learnt the target language, but predicts as well from a wrong source.
 
     Every model ignores its source at first. So the rule waits, and it waits the longer the more the
     data looks like true pairs.
@@ -20,7 +21,9 @@ class SourceIgnored(Rule):
 
     name = "source_ignored"
     title = "The model ignores its source"
-    explains = ("attention_collapse", "vanishing", "overfitting", "not_learning", "saturated_gates")
+    needs = (SourceGains,)
+    sign_of = Trouble.STALL
+    leads_to = (Trouble.SATURATION, Trouble.STALL, Trouble.OVERFITTING)
 
     # It has learnt the language once its loss is this part of a guess by token frequency.
     LEARNT = 0.97
@@ -38,9 +41,13 @@ class SourceIgnored(Rule):
         self._checks: deque[tuple[int, SourceGains]] = deque(maxlen=100)
         self._has_used_source = False
 
-    def after_step(self, facts: StepFacts) -> Iterator[Finding]:
-        checked, progress = facts.get(SourceGains), self.run.progress
-        if checked is None or self._has_used_source or self.run.first_finding(self.name):
+    def require_evidence(self) -> None:
+        if not self._has_used_source:
+            raise CannotRun("the model was not yet seen to use its source")
+
+    def judge(self, facts: Facts) -> Iterator[Finding]:
+        checked, progress = facts[SourceGains], self.run.progress
+        if self._has_used_source:
             return
         self._checks.append((progress.steps, checked))
         # Those of the launch's first third say little of the model as it is now.
@@ -59,44 +66,48 @@ class SourceIgnored(Rule):
             return
         ((corpus, _),) = corpora.most_common(1)
         if cause := self._cause(corpus):
-            summary, explanation = cause
+            summary, explanation, cure, is_of_data = cause
             yield self.finding(
-                facts.row.step,
+                facts.step,
                 corpus or "data",
                 f"The model predicts as well from a wrong source, {summary}.",
                 "The model has learnt the target language, but it does not use its source. With "
                 f"another line's source, {tally.share:.0%} of {tally.lines:,} lines got worse, "
                 f"which is chance, and the median loss moved by {gain:.2g}. {explanation}",
+                cure,
+                gain=gain,
+                since=0 if is_of_data else facts.step,
             )
 
-    def _cause(self, corpus: str | None) -> tuple[str, str] | None:
-        """The end of the summary and the explanation, or None if it is too early to say."""
+    def _cause(self, corpus: str | None) -> tuple[str, str, str, bool] | None:
+        """None if it is too early to say.
+
+        Else the end of the summary, more evidence, the cure, and whether the data is at fault.
+        """
         progress, named = self.run.progress, self.run.names.corpus(corpus)
         if progress.steps < self.STEPS_IF_UNRELATED:
             return None
         table = self.run.lines.table(corpus)
         correlation = length_correlation(table)
         is_like_translation = 0.5 < table["tokens"].mean() / table["source_tokens"].mean() < 2
-        check_files = "Check that both files hold the same sentences in the same order."
+        check_files = "check that both files hold the same sentences in the same order"
         if is_like_translation and correlation < self.UNRELATED_LENGTHS:
-            return f"so the two sides of {named} are probably out of step", (
+            evidence = (
                 f"The lengths of the sources and the targets of {named} do not agree either (their "
-                f"correlation is {correlation:.2f}), so the two sides are out of step. "
-                f"{check_files}"
+                f"correlation is {correlation:.2f})."
             )
-        if progress.late_gain() > self.STALLED_GAIN:
+            summary = f"so the two sides of {named} are probably out of step"
+            return summary, evidence, check_files, True
+        is_aligned = correlation > self.ALIGNED_LENGTHS
+        patience = self.STEPS_IF_ALIGNED if is_aligned else self.STEPS_IF_UNCLEAR
+        if progress.late_gain() > self.STALLED_GAIN or progress.steps < patience:
             return None
-        if correlation > self.ALIGNED_LENGTHS:
-            if progress.steps < self.STEPS_IF_ALIGNED:
-                return None
-            return "though the data looks like true pairs", (
-                "The loss has stopped falling. The lengths of the two sides agree, so look at the "
-                f"model: at the path from its encoder to its decoder. Or "
-                f"{self.advice.lower_rate()}."
-            )
-        if progress.steps < self.STEPS_IF_UNCLEAR:
-            return None
-        return f"so the two sides of {named} may be out of step", (
-            f"The loss has stopped falling, so the two sides of {named} may be out of step. "
-            f"{check_files} If they do, {self.advice.lower_rate()}."
+        evidence, lower_rate = (
+            f"It has trained for {progress.steps:,} steps.",
+            self.advice.lower_rate(),
         )
+        if is_aligned:
+            cure = f"look at the path from the model's encoder to its decoder, or {lower_rate}"
+            return "though the data looks like true pairs", evidence, cure, False
+        cure = f"{check_files}. If they do, {lower_rate}"
+        return f"so the two sides of {named} may be out of step", evidence, cure, False

@@ -2,14 +2,15 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
-from statistics import fmean, median
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from statistics import fmean, median, quantiles
 
+from ...datatypes.findings import Cure, Finding
 from ...datatypes.lines import Lines
-from ...datatypes.rows import Finding, StepRow
+from ...datatypes.rows import StepRow
 from ..evidence import NAMED_LINES, WRECKED_LOSS, Evidence, Suspect
-from ..facts import StepFacts
-from ..rule import Rule, RunContext
+from ..facts import FactName, Facts, GradientNorms
+from ..rule import Rule, RunContext, Trouble
 
 
 class Level:
@@ -32,10 +33,17 @@ class Level:
         latest = list(self._recent)[-Spike.LATEST :] if is_huge else self._recent
         if value <= factor * self.median or value <= 2 * max(latest):
             return False
+        if len(self._recent) >= Spike.LATEST and value < self._end_of_spread():
+            return False
         # Once a model has converged, a hard batch is many times the usual one. So the value must
         # also be worse than the start of training, or near that and a hundred times the usual.
         start = self._over_highest * self._highest_median
         return value > start or (value > start / 4 and is_huge)
+
+    def _end_of_spread(self) -> float:
+        """With batches of one sample, ordinary values differ by orders of magnitude."""
+        low, _, high = quantiles(list(self._recent)[-Spike.LATEST :])
+        return high * (high / low) ** Spike.SPREADS if low > 0 else 0.0
 
     def add(self, value: float) -> None:
         if math.isfinite(value):
@@ -45,7 +53,11 @@ class Level:
 
 
 class Spike(Rule):
-    """Fires when one step's gradient norm or loss is far above those of the steps before it.
+    """The gradient norm is {NORM_FACTOR} times its median over {WINDOW} steps, or the loss is
+    {LOSS_FACTOR} times its median, and far outside the spread of those steps. A
+    [slight rise](#slight-rises) of the loss does not count. The data is blamed only if a few lines
+    have most of the [shares](numbers.md#scores-and-shares) and a high loss too. After a finding,
+    the rule rests for {WINDOW} steps.
 
     It blames the data if a few lines hold most of the gradient, and their own loss stands out too.
     It stays quiet if long, correct sentences explain the jump, or if a good model only stumbles.
@@ -53,13 +65,17 @@ class Spike(Rule):
 
     name = "spike"
     title = "The loss or the gradient jumped"
-    repeats = True
+    needs = (StepRow, GradientNorms)
+    sign_of = Trouble.LARGE_STEPS
+    repeats = "by step"
 
     WINDOW = 50  # The steps that give the level. After a finding, the rule rests for as many.
     NORM_FACTOR = 25  # Healthy RNN runs reach 14, from sentence lengths and short-lived bursts.
     LOSS_FACTOR = 3
     HUGE_FACTOR = 100
     LATEST = 20
+    SPREADS = 3  # On a logarithmic scale, in distances between the quartiles.
+    PATIENCE = 5
     LONG_FACTOR = 1.5  # A line is long if it has this many times the usual number of tokens.
 
     def __init__(self, run: RunContext) -> None:
@@ -73,7 +89,13 @@ class Spike(Rule):
         self._norms.add(row.grad_norm)
         self._losses.add(row.loss)
 
-    def wants_replay(self, row: StepRow) -> bool:
+    @classmethod
+    def signs(cls, finding: Finding) -> Iterable[Hashable]:
+        return [finding.step, *(share[:2] for share in finding.lines[:1]), cls.sign_of]
+
+    def wants(self, fact: FactName, row: StepRow) -> bool:
+        if fact is not Evidence:
+            return False
         norm_level = self._norms.median if self._norms.is_jump(row.grad_norm) else 0.0
         loss_level = self._losses.median if self._is_loss_jump(row.loss) else 0.0
         if not (norm_level or loss_level) or self._is_resting(row.step):
@@ -81,8 +103,8 @@ class Spike(Rule):
         self._jump = (row.step, norm_level, loss_level)
         return True
 
-    def after_step(self, facts: StepFacts) -> Iterator[Finding]:
-        row, (step, norm_level, loss_level) = facts.row, self._jump
+    def judge(self, facts: Facts) -> Iterator[Finding]:
+        row, (step, norm_level, loss_level) = facts[StepRow], self._jump
         if step != row.step:
             return
         evidence = facts.get(Evidence) or Evidence()
@@ -94,14 +116,14 @@ class Spike(Rule):
             return
         name, jumps = "loss", []
         if norm_level:
-            name, largest = max(facts.gradient_norms.items(), key=lambda item: item[1])
+            name, largest = max(facts[GradientNorms].by_parameter.items(), key=lambda item: item[1])
             jumps.append(
                 f"The gradient norm jumped to {row.grad_norm:.3g} from a recent median of "
                 f"{norm_level:.3g}; {name} has the largest part, {largest:.3g}."
             )
         if loss_level:
             jumps.append(f"The loss jumped to {row.loss:.3g} from a recent {loss_level:.3g}.")
-        cause, explanation = self._cause(evidence, leaders)
+        cause, explanation, cure = self._cause(evidence, leaders)
         listing = self.run.names.listing(
             f"The largest shares of this step's {evidence.shares_of}", evidence.suspects
         )
@@ -109,23 +131,25 @@ class Spike(Rule):
             step,
             name,
             f"The {'loss' if loss_level else 'gradient norm'} jumped at step {step:,}{cause}.",
-            " ".join(jumps),
-            explanation,
+            f"{' '.join(jumps)}\n{explanation}",
+            cure,
             *evidence.caveats,
             *listing,
             lines=evidence.suspects,
+            norm=row.grad_norm,
+            loss=row.loss,
         )
 
     def _is_loss_jump(self, loss: float) -> bool:
-        if not self._losses.is_jump(loss):
+        if self.run.moving_target or not self._losses.is_jump(loss):
             return False
         return not self.run.lines.is_slight_rise(loss - self._losses.median)
 
     def _is_resting(self, step: int) -> bool:
-        spikes = (finding.step for finding in self.run.findings if finding.rule == self.name)
-        return step < max(spikes, default=-self.WINDOW) + self.WINDOW
+        earlier = self.run.findings.get(self.name)
+        return bool(earlier and step < earlier[-1].step + self.WINDOW)
 
-    def _are_long_and_correct(self, rows: Sequence[Suspect], facts: StepFacts) -> bool:
+    def _are_long_and_correct(self, rows: Sequence[Suspect], facts: Facts) -> bool:
         """It is no fault if a model that has learnt short sentences is lost in a long one."""
         if not rows or not all(row.source_tokens for row in rows):
             return False
@@ -133,7 +157,7 @@ class Spike(Rule):
             return False
         return self._look_ordinary(rows, facts)
 
-    def _is_a_stumble(self, rows: Sequence[Suspect], facts: StepFacts) -> bool:
+    def _is_a_stumble(self, rows: Sequence[Suspect], facts: Facts) -> bool:
         """A trained RNN now and then has a huge gradient on a correct line, and is no worse for it.
 
         The model still predicts such a line better than a guess does, which it cannot do for a bad
@@ -145,7 +169,7 @@ class Spike(Rule):
         loss = sum(row.summed_loss for row in rows) / tokens
         return loss < self.run.lines.usual_guess_loss and self._look_ordinary(rows, facts)
 
-    def _look_ordinary(self, rows: Sequence[Suspect], facts: StepFacts) -> bool:
+    def _look_ordinary(self, rows: Sequence[Suspect], facts: Facts) -> bool:
         history, lines = self.run.lines, facts.get(Lines)
         if lines is None:
             return False
@@ -156,45 +180,39 @@ class Spike(Rule):
             for row in rows
         )
 
-    def _cause(self, evidence: Evidence, leaders: Sequence[Suspect]) -> tuple[str, str]:
-        """Returns the end of the summary, and the explanation with its advice."""
+    def _cause(self, evidence: Evidence, leaders: Sequence[Suspect]) -> tuple[str, str, Cure | str]:
+        """Returns the end of the summary, the explanation and the cure."""
         noun, count = self.run.terms.row, len(evidence.suspects)
+        cure = f"if the loss stays up, {self.advice.smaller_steps()}"
         # A batch of wrong pairs has no line that stands out, just as after too large a step.
         stands_out = bool(leaders) and evidence.loss_stands_out(leaders)
         if count < 3 or (evidence.shares_of == "loss" and not stands_out):
-            return "", (
+            unknown = (
                 f"There is no evidence of the cause: it can be a bad {noun} in this batch, or a "
                 "step that was too large."
             )
+            return "", unknown, "see whether the loss comes back down"
+        if self.run.problem("misaligned") and not stands_out:
+            explanation = "No single line explains it. Pairs that are out of step can do this."
+            return "", explanation, "mend those first"
         rate = ", which points to a learning rate that is too high"
-        cure = f"If the loss stays up, {self.advice.smaller_steps()}."
-        if self.run.first_finding("misaligned") and not stands_out:
-            return "", (
-                "No single line explains it. Pairs that are out of step can cause such a jump, so "
-                "mend those first."
-            )
+        optimizer = "which points to the optimizer and not the data."
         if not leaders:
-            return rate, (
-                f"The gradient is spread over all {count:,} {noun}s, which points to the optimizer "
-                f"and not the data. {cure}"
-            )
+            return rate, f"The gradient is spread over all {count:,} {noun}s, {optimizer}", cure
         verb = "holds" if len(leaders) == 1 else "hold"
         share = sum(leader.share for leader in leaders)
         held = f"{len(leaders)} of {count:,} {noun}s {verb} {share:.0%} of the {evidence.shares_of}"
         if not stands_out and not leaders[0].tokens:
-            return "", (
-                f"{held}. Their own losses are unknown, so the cause can be bad data or a step "
-                f"that was too large. Look at these {noun}s first. {cure}"
-            )
+            explanation = f"{held}. Their own losses are unknown, so the cause is not known."
+            return "", explanation, f"look at these {noun}s first; {cure}"
         if not stands_out:
-            return rate, (
-                f"{held}, but with an ordinary loss. The model itself amplifies the gradient, "
-                f"which points to the optimizer and not the data. {cure}"
-            )
+            amplifies = "The model itself amplifies the gradient"
+            return rate, f"{held}, but with an ordinary loss. {amplifies}, {optimizer}", cure
         more = " onmt-gradlog score finds others like them." if self.run.terms.translates else ""
-        return f", because of {self.run.names.in_a_sentence(leaders[0])}", (
-            f"{held}, with a loss far above the rest, which points to bad data: mend or remove "
-            f"such {noun}s.{more}"
+        return (
+            f", because of {self.run.names.in_a_sentence(leaders[0])}",
+            f"{held}, with a loss far above the rest, which points to bad data.",
+            Cure("drop_lines", f"Mend or remove such {noun}s.{more}"),
         )
 
 

@@ -2,33 +2,30 @@
 
 from collections.abc import Iterator
 
-from ...datatypes.rows import Finding
-from ..facts import StepFacts, UnclearedGradient
-from ..rule import EFFECTS_OF_LARGE_STEPS, Rule, RunContext
-from ..streaks import Streak
+from ...datatypes.findings import Finding
+from ..facts import Facts, GradientClearing
+from ..rule import AFTER_LARGE_STEPS, Rule, Trouble
 
 
 class StaleGradients(Rule):
-    """Fires when, step after step, a backward pass adds to the gradients of the step before."""
+    """In the first steps, each backward pass adds to the gradients of the step before."""
 
     name = "stale_gradients"
     title = "The gradients are never cleared"
-    explains = (*EFFECTS_OF_LARGE_STEPS, "diverging", "update_too_large", "overfitting")
+    needs = (GradientClearing,)
+    leads_to = (*AFTER_LARGE_STEPS, Trouble.OVERFITTING)
+    is_from_start = True
 
     PATIENCE = 3
 
-    def __init__(self, run: RunContext) -> None:
-        super().__init__(run)
-        self._is_stale = Streak(self.PATIENCE)
-
-    def after_step(self, facts: StepFacts) -> Iterator[Finding]:
-        found = facts.get(UnclearedGradient)
-        if self._is_stale.update(found is not None) and found:
+    def judge(self, facts: Facts) -> Iterator[Finding]:
+        parameter, was_cleared = facts[GradientClearing]
+        if self.persists(not was_cleared):
             yield self.finding(
-                facts.row.step,
-                found.parameter,
+                facts.step,
+                parameter,
                 "The gradients are not cleared between steps, so each update repeats the old ones.",
-                f"In {self.PATIENCE} steps in a row, {found.parameter} still held the last step's "
-                "gradient when the backward pass began. Call optimizer.zero_grad() after each "
-                "step.",
+                f"In {self.PATIENCE} steps in a row, {parameter} still held the last step's "
+                "gradient when the backward pass began.",
+                "call optimizer.zero_grad() after each step",
             )

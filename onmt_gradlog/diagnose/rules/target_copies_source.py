@@ -3,21 +3,26 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from ...datatypes.rows import Finding
-from ..facts import StepFacts, TokenReport
-from ..rule import Rule, RunContext
+from ...datatypes.findings import Finding
+from ...errors import CannotRun
+from ..facts import CopyCounts, Facts
+from ..rule import AFTER_LARGE_STEPS, Rule, RunContext, Trouble
 
 
 class TargetCopiesSource(Rule):
-    """Fires when nearly every target of a corpus is the same as its source."""
+    """Over {SHARE:.0%} of a corpus's targets are the same as their sources."""
 
     name = "target_copies_source"
     title = "The targets are copies of the sources"
-    explains = ("unknown_tokens", "attention_collapse", "overfitting", "diverging", "misaligned")
+    needs = (CopyCounts,)
+    leads_to = (Trouble.ODD_PAIRS, Trouble.OVERFITTING, *AFTER_LARGE_STEPS)
+    is_from_start = True
+    repeats = "by name"
 
     SHARE = 0.9
     # Batches are sorted by length, and the shortest lines, such as names, are often the same.
-    STEPS, LINES = 3, 12
+    PATIENCE = 3
+    FEWEST_LINES = 12
 
     def __init__(self, run: RunContext) -> None:
         super().__init__(run)
@@ -25,22 +30,26 @@ class TargetCopiesSource(Rule):
         self._lines: Counter[str | None] = Counter()
         self._copies: Counter[str | None] = Counter()
 
-    def after_step(self, facts: StepFacts) -> Iterator[Finding]:
-        report = facts.get(TokenReport)
-        for counts in report.corpora if report else ():
-            corpus = counts.corpus
+    def require_evidence(self) -> None:
+        super().require_evidence()
+        if self._lines.total() < self.FEWEST_LINES:
+            raise CannotRun("there were too few lines")
+
+    def judge(self, facts: Facts) -> Iterator[Finding]:
+        for corpus, (new_lines, new_copies) in facts[CopyCounts].corpora.items():
             self._steps[corpus] += 1
-            self._lines[corpus] += counts.lines
-            self._copies[corpus] += counts.copies
+            self._lines[corpus] += new_lines
+            self._copies[corpus] += new_copies
             lines, copies = self._lines[corpus], self._copies[corpus]
-            has_enough = self._steps[corpus] >= self.STEPS and lines >= self.LINES
+            has_enough = self._steps[corpus] >= self.patience and lines >= self.FEWEST_LINES
             if has_enough and copies >= self.SHARE * lines:
-                named = self.run.names.corpus(corpus)
+                named, noun = self.run.names.corpus(corpus), self.run.terms.row
                 yield self.finding(
-                    facts.row.step,
+                    facts.step,
                     corpus or "data",
                     f"The targets of {named} are copies of its sources.",
-                    f"In {copies:,} of {lines:,} lines of {named}, the target is the same as the "
-                    "source, so the model learns to copy and not to translate. Check that path_tgt "
-                    "names the file of translations.",
+                    f"In {copies:,} of {lines:,} {noun}s of {named}, the target is the same as the "
+                    "source, so the model learns to copy and not to translate.",
+                    "check that the labels are made from the translations",
+                    share=copies / lines,
                 )

@@ -4,24 +4,26 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
-from ...datatypes.rows import Finding
+from ...datatypes.findings import Cure, Finding
+from ...errors import CannotRun
 from ...util.messages import shortened
-from ..facts import StepFacts, TokenCounts, TokenReport, UnknownWords
-from ..rule import Rule, RunContext
+from ..facts import Facts, SideCount, TokenCounts, UnknownWords
+from ..rule import Rule, RunContext, Trouble
 
 _SIDES = {"src": "source", "tgt": "target"}
 _PIECE_MARKS = ("▁", "@@", "￭", "Ġ", "##")
 
 
 class UnknownTokens(Rule):
-    """Fires when a large share of one side's tokens, in one corpus, are not in the vocabulary."""
+    """Over {SHARE:.0%} of the tokens on one side of a corpus are not in the vocabulary."""
 
     name = "unknown_tokens"
     title = "The vocabulary does not fit the text"
-    explains = (
-        *("source_ignored", "misaligned", "not_learning", "overfitting"),
-        *("attention_collapse", "vanishing", "bad_lines"),
-    )
+    needs = (TokenCounts,)
+    sign_of = Trouble.ODD_PAIRS
+    leads_to = (Trouble.ODD_PAIRS, Trouble.STALL, Trouble.OVERFITTING, Trouble.SATURATION)
+    is_from_start = True
+    repeats = "by name"
 
     SHARE = 0.2  # A vocabulary of whole words leaves out a few percent.
     # The share is judged over at least this many tokens and lines. A larger excess needs fewer.
@@ -32,47 +34,51 @@ class UnknownTokens(Rule):
         super().__init__(run)
         self._tokens: Counter[tuple[str | None, str]] = Counter()
         self._unknown: Counter[tuple[str | None, str]] = Counter()
-        self._lines: Counter[str | None] = Counter()
+        self._lines: Counter[tuple[str | None, str]] = Counter()
 
-    def after_step(self, facts: StepFacts) -> Iterator[Finding]:
-        report = facts.get(TokenReport)
-        for counts in report.corpora if report else ():
-            self._lines[counts.corpus] += counts.lines
-            for side in counts.tokens:
-                self._tokens[counts.corpus, side] += counts.tokens[side]
-                self._unknown[counts.corpus, side] += counts.unknown[side]
-                if counts.unknown[side] and self._is_too_many(counts.corpus, side):
-                    yield from self._finding(facts.row.step, counts, side)
+    def require_evidence(self) -> None:
+        if max(self._tokens.values(), default=0) < self.OBVIOUS_TOKENS:
+            raise CannotRun("there were too few lines")
 
-    def _is_too_many(self, corpus: str | None, side: str) -> bool:
-        tokens, unknown = self._tokens[corpus, side], self._unknown[corpus, side]
-        if self._lines[corpus] < 10:
-            return False
-        if tokens >= self.OBVIOUS_TOKENS and unknown > self.OBVIOUS_SHARE * tokens:
+    def judge(self, facts: Facts) -> Iterator[Finding]:
+        for count in facts[TokenCounts].sides:
+            key = count.corpus, count.side
+            self._lines[key] += count.lines
+            self._tokens[key] += count.tokens
+            self._unknown[key] += count.unknown
+            is_new = all(one.name != count.side for one in self.run.findings.get(self.name, ()))
+            if count.unknown and is_new and self._is_too_many(key):
+                yield self._finding(facts.step, count, self._tokens[key], self._unknown[key])
+
+    def _is_too_many(self, key: tuple[str | None, str]) -> bool:
+        tokens, unknown, lines = self._tokens[key], self._unknown[key], self._lines[key]
+        if unknown == tokens and not self.run.is_training:  # The user chose these lines.
             return True
-        has_enough = tokens >= self.TOKENS and self._lines[corpus] >= self.LINES
-        return has_enough and unknown > self.SHARE * tokens
+        if lines >= 10 and tokens >= self.OBVIOUS_TOKENS and unknown > self.OBVIOUS_SHARE * tokens:
+            return True
+        return tokens >= self.TOKENS and lines >= self.LINES and unknown > self.SHARE * tokens
 
-    def _finding(self, step: int, counts: TokenCounts, side: str) -> Iterator[Finding]:
-        if any((f.rule, f.name) == (self.name, side) for f in self.run.findings):
-            return
-        tokens = self._tokens[counts.corpus, side]
-        share, words = self._unknown[counts.corpus, side] / tokens, counts.look_up(side)
-        corpus, examples = self.run.names.corpus(counts.corpus), ""
+    def _finding(self, step: int, count: SideCount, tokens: int, unknown: int) -> Finding:
+        share, words, side = unknown / tokens, count.look_up(), _SIDES[count.side]
+        corpus, examples = self.run.names.corpus(count.corpus), ""
         if words.examples:
             examples = f" For example: {' '.join(shortened(w, 30) for w in words.examples[:8])}"
-        yield self.finding(
+        return self.finding(
             step,
-            side,
-            f"The vocabulary does not fit the text: {share:.0%} of the {_SIDES[side]} tokens of "
-            f"{corpus} are <unk>.",
-            f"{share:.0%} of {tokens:,} {_SIDES[side]} tokens of {corpus} are not in the "
-            f"vocabulary, so the model sees them as <unk>.{examples}",
-            self._likely_cause(side, words),
+            count.side,
+            f"The vocabulary does not fit the text: {share:.0%} of the {side} tokens of {corpus} "
+            "are <unk>.",
+            f"{share:.0%} of {tokens:,} {side} tokens of {corpus} are not in the vocabulary, so "
+            f"the model sees them as <unk>.{examples}\n",
+            Cure("manual", self._likely_cause(count.side, words)),
+            size=share,
         )
 
     def _likely_cause(self, side: str, words: UnknownWords) -> str:
-        vocabulary, limit = f"{side}_vocab", f"{side}_vocab_size"
+        vocabulary = self.run.terms.vocabulary.format(side=side)
+        limit = self.run.terms.vocabulary_size.format(side=side)
+        if not vocabulary:
+            return "Use the tokenizer that belongs to this text and to this model."
         has_numbers = _share(words.text, str.isdigit) > 0.9
         if has_numbers and _share(words.vocabulary, str.isdigit) < 0.5:
             return (
@@ -96,6 +102,8 @@ class UnknownTokens(Rule):
                 f"The vocabulary is cut at {limit}. {self.advice.change('Raise', limit)}, or split "
                 "the text into subwords."
             )
+        if not self.run.is_training and self.run.trainer.command != "check":
+            return "Give text in the language and the form that the model was trained on."
         file = self.advice.value(vocabulary)
         return (
             f"The vocabulary{f' ({vocabulary}: {file})' if file else ''} was probably built from "

@@ -1,36 +1,35 @@
 """The rule `update_too_small`."""
 
+import math
 from collections.abc import Iterator
 
+from ...datatypes.findings import Finding
 from ...datatypes.measurements import UPDATE
-from ...datatypes.rows import Finding
-from ..facts import StepFacts
-from ..rule import Rule, RunContext
-from ..streaks import Streak
+from ..facts import Facts
+from ..rule import Rule, Trouble
 
 
 class UpdateTooSmall(Rule):
-    """Fires when the whole model's update is too small for fp32 to hold."""
+    """The whole model's update is under {SMALLEST_RATIO:g} of its weights, which is too small for
+    fp32 to hold."""
 
     name = "update_too_small"
     title = "The updates are too small to matter"
+    needs = (UPDATE.name,)
+    sign_of = Trouble.STALL
 
     SMALLEST_RATIO = 1e-8  # The level that Amazon SageMaker Debugger uses.
     PATIENCE = 3
 
-    def __init__(self, run: RunContext) -> None:
-        super().__init__(run)
-        self._is_too_small = Streak(self.PATIENCE)
-
-    def after_step(self, facts: StepFacts) -> Iterator[Finding]:
-        ratio = (facts.values(UPDATE, "ratio", "group") or {}).get("model")
-        if ratio is not None and self._is_too_small.update(ratio < self.SMALLEST_RATIO):
+    def judge(self, facts: Facts) -> Iterator[Finding]:
+        ratio = facts.values(UPDATE, "ratio", "group").get("model", math.nan)
+        if self.persists(ratio < self.SMALLEST_RATIO):
             yield self.finding(
-                facts.row.step,
+                facts.step,
                 "model",
                 "The updates are too small to change the weights.",
                 f"In {self.PATIENCE} samples in a row the update was under {self.SMALLEST_RATIO:g} "
-                f"of the weights (now {ratio:.2g}), where fp32 rounds most of it away. "
-                f"{self.advice.change('Raise', self.run.terms.learning_rate)}, and check its decay "
-                f"and {self.run.terms.clipping}.",
+                f"of the weights (now {ratio:.2g}), where fp32 rounds most of it away.",
+                f"{self.advice.higher_rate()}, and check its decay and {self.run.terms.clipping}",
+                ratio=ratio,
             )

@@ -1,12 +1,13 @@
 """The quantities that every trainer has. To add one, write its file and list its class here."""
 
 from ..quantity import Quantity
+from .batch_lines import TrainingLines
 from .cosines import Cosines
 from .gradients import Gradients
 from .module_modes import ModeCheck
+from .module_use import ModuleUse
 from .rank_weights import RankCheck
 from .source_gains import SourceCheck
-from .training_lines import TrainingLines
 from .uncleared_gradients import ClearingCheck
 from .update_margin import UpdateTrial
 from .updates import Updates
@@ -21,5 +22,6 @@ QUANTITIES: tuple[type[Quantity], ...] = (
     UpdateTrial,
     ClearingCheck,
     ModeCheck,
+    ModuleUse,
     RankCheck,
 )

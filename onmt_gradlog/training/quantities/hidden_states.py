@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from ...datatypes.measurements import STATE
 from ...datatypes.outputs import SentenceStates
 from ...datatypes.states import Sentence
+from ...diagnose.facts import AttentionPeaks
 from ...measure.state_pools import StatePool
 from ..quantity import Outputs, Quantity, Setup, StepContext
 from ..schedule import Interval
@@ -16,6 +17,7 @@ class HiddenStates(Quantity):
 
     name = "states"
     kinds = (STATE,)
+    facts = (AttentionPeaks,)
     switch = "log_hidden_states"
     intervals = ("states",)
 

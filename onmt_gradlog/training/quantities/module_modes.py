@@ -10,6 +10,7 @@ class ModeCheck(Quantity):
     """A frozen part of a model is often put in eval mode on purpose, so it does not count."""
 
     name = "the check for eval mode"
+    facts = (InEvalMode,)
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -20,7 +21,8 @@ class ModeCheck(Quantity):
     def on_gradients(self, step: StepContext) -> Outputs:
         training = {name for name, module in self._modules.items() if module.training}
         self._were_training |= training
-        if names := sorted(filter(self._is_trained, self._were_training - training)):
+        names = sorted(filter(self._is_trained, self._were_training - training))
+        if self._modules:
             yield InEvalMode([name or "the model" for name in names])
 
     def _is_trained(self, name: str) -> bool:

@@ -2,28 +2,31 @@
 
 import numpy as np
 
-from ...diagnose.facts import UnequalWeights
+from ...diagnose.facts import RankWeights
 from ..guard import checked_norms
 from ..quantity import Outputs, Quantity, StepContext
 from ..schedule import Due
 
 INTERVAL = 100
 _KEY = "weight norms"
-# Equal weights have equal norms, unless the ranks' machines add them up in another order.
-_TOLERANCE = 1e-5
 
 
 class RankCheck(Quantity):
     """The ranks compare the norm of each parameter, so no weights are sent."""
 
     name = "the comparison of the ranks"
+    facts = (RankWeights,)
 
     @property
     def needs_every_rank(self) -> bool:
         return True
 
+    @property
+    def applies(self) -> bool:
+        return self.setup.ranks.size > 1 and not self.setup.parameters.is_sharded
+
     def is_due(self, step: int, due: Due) -> bool:
-        if self.setup.ranks.size == 1 or self.setup.parameters.is_sharded:
+        if not self.applies:
             return False
         steps = step - self.setup.schedule.first_step + 1
         return steps in (1, 10) or steps % INTERVAL == 0
@@ -39,6 +42,5 @@ class RankCheck(Quantity):
             return  # The ranks hold different parts of a model.
         norms = np.array(by_rank)
         differences = np.ptp(norms, axis=0) / norms.max(axis=0).clip(min=1e-30)
-        if differences.max() > _TOLERANCE:
-            worst = int(differences.argmax())
-            yield UnequalWeights(names[worst], norms[:, worst].tolist())
+        worst = int(differences.argmax())
+        yield RankWeights(names[worst], norms[:, worst].tolist())

@@ -1,15 +1,11 @@
 """Now and then, how much worse the lines of a batch get with a wrong source."""
 
-import math
-
-from numpy import ndarray
-
 from ...analysis.micro_batch import MicroBatch
-from ...analysis.wrong_sources import summed_losses, with_wrong_sources
-from ...diagnose.facts import ControlGains, Missing, SourceGain, SourceGains
+from ...analysis.wrong_sources import source_gains, summed_losses
+from ...diagnose.facts import ControlGains, Missing, SourceGains
 from ...diagnose.out_of_step import USES_SOURCE, Tally
-from ...errors import CannotRun, DoesNotApply
-from ...util.twin import Twin
+from ...diagnose.rule import TOO_SHORT
+from ...errors import CannotRun
 from ..quantity import Outputs, Quantity, Setup, StepContext
 from ..schedule import Due
 
@@ -18,7 +14,7 @@ INTERVAL = 50
 
 
 class SourceCheck(Quantity):
-    """Keeps the latest batch on which the source helped, as a control that a rule can ask for."""
+    """Keeps the latest batch on which the source helped, as a control that a rule may want."""
 
     name = "the checks with a wrong source"
     facts = (SourceGains,)
@@ -29,48 +25,40 @@ class SourceCheck(Quantity):
         self._next_step = setup.schedule.first_step + INTERVAL - 1
 
     def is_due(self, step: int, due: Due) -> bool:
-        return step >= self._next_step
+        return step >= self._next_step or step == self.setup.schedule.first_step
 
     def before_update(self, step: StepContext) -> Outputs:
         if not step.is_healthy:
             return
+        micro_batch = next(iter(step.passes.micro_batches), None)
+        if micro_batch is None or not micro_batch.lines().source_tokens.all():
+            yield Missing(SourceGains, "the model was not seen to read a source", applies=False)
+            return
+        if step.row.step < self._next_step:
+            yield Missing(SourceGains, TOO_SHORT)
+            return
         self._next_step = step.row.step + INTERVAL
         found: object
         try:
-            found = self._control_gains() or self._gains_of_step(step)
+            found = self._control_gains(step) or self._gains_of(micro_batch)
         except CannotRun as error:
             found = Missing.because(SourceGains, error)
         yield found
 
-    def _control_gains(self) -> ControlGains | None:
-        if ControlGains not in self.setup.requests or self._control is None:
+    def _control_gains(self, step: StepContext) -> ControlGains | None:
+        if self._control is None or not self.setup.is_wanted(ControlGains, step.row):
             return None
-        self.setup.requests.discard(ControlGains)
         self._next_step += INTERVAL  # This takes two passes.
         control, self._control = self._control, None
         with self.setup.experiments.twin(control) as twin:
-            return ControlGains(_gains(twin, control, summed_losses(twin, control)))
+            return ControlGains(source_gains(twin, control, summed_losses(twin, control)))
 
-    def _gains_of_step(self, step: StepContext) -> SourceGains:
-        micro_batch = next(iter(step.passes.micro_batches), None)
-        if micro_batch is None or not micro_batch.lines().source_tokens.all():
-            raise DoesNotApply("the model was not seen to read a source")
+    def _gains_of(self, micro_batch: MicroBatch) -> SourceGains:
         lines = micro_batch.lines()
         if len(lines) < 2:
             raise CannotRun("the batches had only one row")
         with self.setup.experiments.twin(micro_batch) as twin:
-            gains = _gains(twin, micro_batch, lines.summed_losses)
+            gains = source_gains(twin, micro_batch, lines.summed_losses)
         if Tally.of(one.gain for one in gains).share >= USES_SOURCE:
             self._control = micro_batch
         return SourceGains(gains)
-
-
-def _gains(twin: Twin, micro_batch: MicroBatch, right_losses: ndarray) -> list[SourceGain]:
-    lines = micro_batch.lines()
-    wrong_losses = with_wrong_sources(twin, micro_batch)
-    gains = ((wrong_losses - right_losses) / lines.tokens.clip(min=1)).tolist()
-    return [
-        SourceGain(origin, gain)
-        for origin, gain in zip(lines.origins, gains, strict=True)
-        if math.isfinite(gain)
-    ]

@@ -4,7 +4,8 @@ from contextlib import ExitStack
 
 from torch import Tensor
 
-from ...diagnose.facts import UnclearedGradient
+from ...diagnose.facts import GradientClearing, Missing
+from ...diagnose.rule import TOO_SHORT
 from ..quantity import Outputs, Quantity, Setup, StepContext
 from ..schedule import Due
 
@@ -19,6 +20,7 @@ class ClearingCheck(Quantity):
     """
 
     name = "the check that gradients are cleared"
+    facts = (GradientClearing,)
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -29,13 +31,22 @@ class ClearingCheck(Quantity):
         self._was_empty: list[Tensor | bool] = []  # At each backward pass since the last step.
         self._has_accumulated = False
 
+    @property
+    def applies(self) -> bool:
+        return not self.setup.parameters.is_sharded
+
     def is_due(self, step: int, due: Due) -> bool:
-        return self._steps_left > 0 and not self.setup.parameters.is_sharded
+        return self._steps_left > 0 and self.applies
 
     def on_gradients(self, step: StepContext) -> Outputs:
         self.close()
-        if self._has_accumulated and not any(map(bool, self._was_empty)):
-            yield UnclearedGradient(self._name)
+        parameter = self.setup.parameters.tensors.get(self._name)
+        if self._has_accumulated:
+            yield GradientClearing(self._name, any(map(bool, self._was_empty)))
+        elif parameter is not None and parameter.grad is not self._last_gradient:
+            yield GradientClearing(self._name, was_cleared=True)
+        else:
+            yield Missing(GradientClearing, TOO_SHORT)
         self._was_empty, self._has_accumulated = [], False
 
     def after_update(self, step: StepContext) -> Outputs:

@@ -10,13 +10,12 @@ from ...errors import CannotRun
 from ...measure.values import copies_of
 from ...util.twin import Twin
 from ..quantity import Outputs, Quantity, Setup, StepContext
-from ..schedule import Due
 
 FACTORS = (0.25, 1, 4, 16, 64, 256, 1024, 4096)
 
 
 class UpdateTrial(Quantity):
-    """Tries a step's update at several sizes, on that step's own batch. A rule must ask for it."""
+    """Tries a step's update at several sizes, on that step's own batch. A rule must want it."""
 
     name = "the trial of larger updates"
     facts = (UpdateMargin,)
@@ -25,14 +24,10 @@ class UpdateTrial(Quantity):
         super().__init__(setup)
         self._before: list[Tensor] = []
 
-    def is_due(self, step: int, due: Due) -> bool:
-        return UpdateMargin in self.setup.requests
-
     def before_update(self, step: StepContext) -> Outputs:
         self._before = []
-        if not step.is_healthy:
+        if not (step.is_healthy and self.setup.is_wanted(UpdateMargin, step.row)):
             return
-        self.setup.requests.discard(UpdateMargin)
         try:
             if not step.passes.micro_batches:
                 raise CannotRun(step.passes.why_no_batches)

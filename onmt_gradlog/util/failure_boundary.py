@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 
-from ..util.messages import describe_error, logger
+from .messages import describe_error, logger
 
 FAILURES_IN_A_ROW = 3
 
@@ -13,6 +13,7 @@ class FailureBoundary:
 
     def __init__(self) -> None:
         self.given_up: set[str] = set()
+        self.errors: dict[str, str] = {}  # Of the work whose latest attempt has failed.
         self._failures: Counter[str] = Counter()
         self._warned: set[str] = set()
 
@@ -34,11 +35,12 @@ class FailureBoundary:
 
     def succeeded(self, what: str) -> None:
         self._failures.pop(what, None)
+        self.errors.pop(what, None)
 
     def failed(self, what: str, error: Exception) -> None:
         logger.debug("gradlog's failure", exc_info=error)
         self._failures[what] += 1
-        reason = describe_error(error)
+        reason = self.errors[what] = describe_error(error)
         if self._failures[what] == FAILURES_IN_A_ROW:
             self.given_up.add(what)
             logger.warning(

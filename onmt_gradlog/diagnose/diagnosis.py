@@ -1,0 +1,130 @@
+"""The one path from facts to findings and outcomes, whatever is being judged."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
+
+from ..datatypes.findings import Check, Checks, Finding
+from ..datatypes.rows import StepRow
+from ..errors import CannotRun, UsageError
+from ..util.failure_boundary import FailureBoundary, NoBoundary
+from ..util.messages import logger, nearest
+from .facts import FactName, Facts, Missing
+from .rule import Rule, RunContext
+from .rules import RULES
+from .rules.not_learning import not_learnt
+
+
+class Diagnosis:
+    """Gives facts to the rules that need them, and knows afterwards what was checked."""
+
+    def __init__(
+        self,
+        run: RunContext,
+        ignored: Collection[str] = (),
+        boundary: FailureBoundary | None = None,
+    ) -> None:
+        self.run = run
+        self._ignored = ignored
+        self._boundary = boundary or NoBoundary()
+        self._rules = [rule(run) for rule in RULES if rule.name not in ignored]
+        self._with_memory = [r for r in self._rules if type(r).remember is not Rule.remember]
+        self._with_wishes = [r for r in self._rules if type(r).wants is not Rule.wants]
+        self._missing: dict[FactName, Missing] = {}
+        self._known: set[FactName] = set()
+
+    def resume(self, findings: Iterable[Finding], steps: Iterable[StepRow]) -> None:
+        """Takes the findings and the healthy steps of the launches that this one continues."""
+        for finding in findings:
+            self.run.findings.setdefault(finding.rule, []).append(finding)
+        for row in steps:
+            for rule in self._with_memory:
+                rule.remember(row)
+
+    def wants(self, fact: FactName, row: StepRow) -> bool:
+        answers: list[bool] = []
+        for rule in self._with_wishes:
+            self._attempt(rule, lambda rule: answers.append(rule.wants(fact, row)), is_last=False)
+        return any(answers)
+
+    def judge(self, step: int, found: Iterable[object]) -> list[Finding]:
+        """Returns the findings that are new."""
+        facts, new = Facts(step, found), list[Finding]()
+        known = facts.by_name.keys()
+        self._missing |= facts.missing
+        self._known.update(known)
+        self.run.add(facts)
+        if row := facts.get(StepRow):
+            for rule in self._with_memory:
+                self._attempt(rule, lambda rule: rule.remember(row), is_last=False)
+
+        def apply(rule: Rule) -> None:
+            for finding in filter(partial(self._is_new, rule), rule.judge(facts)):
+                self.run.findings.setdefault(rule.name, []).append(finding)
+                new.append(finding)
+
+        for rule in self._rules:
+            if rule.repeats == "never" and self.run.problem(rule.name):
+                continue
+            has_needs = all(map(known.__contains__, rule.needs))
+            if has_needs:
+                rule.samples += 1
+            if has_needs or not known.isdisjoint(rule.events):
+                self._attempt(rule, apply)
+        return new
+
+    def checks(self, unreported: Iterable[Missing] = ()) -> Checks:
+        """`unreported` explains the facts whose source has had no chance to do so itself."""
+        reasons = {missing.fact: missing for missing in unreported} | self._missing
+        by_name = {rule.name: self._check(rule, reasons) for rule in self._rules}
+        by_name |= {
+            name: Check(name, "not_run", "gradlog_ignore names it") for name in self._ignored
+        }
+        words = "" if "not_learning" in self._ignored else not_learnt(self.run)
+        return Checks([by_name[rule.name] for rule in RULES], words)
+
+    def _check(self, rule: Rule, reasons: Mapping[FactName, Missing]) -> Check:
+        if rule.name in self.run.findings:
+            return Check(rule.name, "failed")
+        if _work_of(rule) in self._boundary.errors:
+            return Check(rule.name, "not_run", self._boundary.errors[_work_of(rule)], True)
+        for need in rule.needs:
+            if need not in self._known:
+                unheard_of = Missing(need, "it does not apply to this kind of run", applies=False)
+                missing = reasons.get(need, unheard_of)
+                return Check(rule.name, "not_run", missing.reason, missing.applies)
+        try:
+            rule.require_evidence()
+        except CannotRun as error:
+            missing = Missing.because(rule.name, error)
+            return Check(rule.name, "not_run", missing.reason, missing.applies)
+        return Check(rule.name, "passed")
+
+    def _is_new(self, rule: Rule, finding: Finding) -> bool:
+        earlier = self.run.findings.get(rule.name, [])
+        if rule.repeats == "revised":
+            return not earlier or earlier[-1].summary != finding.summary
+        if rule.repeats == "by name":
+            earlier = [one for one in earlier if one.name == finding.name]
+        return rule.repeats == "by step" or all(one.severity != finding.severity for one in earlier)
+
+    def _attempt(self, rule: Rule, action: Callable[[Rule], object], is_last: bool = True) -> None:
+        self._boundary.attempt(_work_of(rule), partial(action, rule), is_last)
+
+
+def _work_of(rule: Rule) -> str:
+    return f"the rule {rule.name}"
+
+
+def log_finding(finding: Finding) -> None:
+    logger.warning("gradlog %s: %s", "finding" if finding.is_problem else "note", finding)
+
+
+def refuse_unknown_rules(names: Iterable[str]) -> None:
+    known = [rule.name for rule in RULES]
+    if unknown := [name for name in names if name not in known]:
+        raise UsageError(
+            *(
+                f"gradlog_ignore: {n} is no rule; the nearest is {nearest(n, known)}"
+                for n in unknown
+            )
+        )

@@ -1,0 +1,25 @@
+"""The rule `known_crash`."""
+
+from collections.abc import Iterator
+
+from ...datatypes.findings import Finding, Severity
+from ..facts import Facts, KnownCrashes
+from ..rule import Rule
+
+
+class KnownCrash(Rule):
+    """The config has a setting that the installed release is known to fail on. In a run that has
+    begun to train, this is only a note."""
+
+    name = "known_crash"
+    title = "The trainer is known to crash on a setting"
+    needs = (KnownCrashes,)
+    repeats = "by name"
+
+    def judge(self, facts: Facts) -> Iterator[Finding]:
+        trainer = self.run.trainer
+        release = f"{trainer.framework} {trainer.versions[trainer.framework]}"
+        for name, text, cure in facts[KnownCrashes].remarks:
+            sentence = f"{release} is known to crash here: {text}."
+            severity: Severity = "note" if self.run.is_training else "problem"
+            yield self.finding(facts.step, name, sentence, sentence, cure, severity=severity)

@@ -1,0 +1,50 @@
+"""Finds trainable weights outside the optimizer of a hand-written loop."""
+
+from collections.abc import Collection
+
+from torch import Tensor
+
+from ..capture.parameters import Parameters
+from ..diagnose.facts import UntrainedParameters
+from ..measure.statistics import summarize
+from ..util.shards import local
+
+STILL_STEPS = 100
+
+
+class Untrained:
+    """Only those that stay as they are count, since another optimizer may well train them."""
+
+    def __init__(self, parameters: Parameters) -> None:
+        self._parameters = parameters
+        self.is_judged = False
+        self._before = {name: _look(tensors) for name, tensors in self._suspects().items()}
+        self._used: set[str] = set()
+
+    def before_step(self) -> None:
+        """The loop may clear all the model's gradients after it."""
+        tensors = self._parameters.tensors
+        self._used.update(n for n in self._before if n in tensors and tensors[n].grad is not None)
+
+    def judge(self, held_elsewhere: Collection[int]) -> UntrainedParameters:
+        """`held_elsewhere` holds the ids of the tensors that other watchers' optimizers have."""
+        before, self._before, self.is_judged = self._before, {}, True
+        unchanged = [
+            name
+            for name, tensors in self._suspects().items()
+            if name in before and not any(id(tensor) in held_elsewhere for tensor in tensors)
+            if _look(tensors) == before[name]
+        ]
+        parameters = self._parameters.tensors
+        names = [name for name in unchanged if name in parameters]
+        are_used = not self._used.isdisjoint(names)
+        return UntrainedParameters([n for n in unchanged if n not in parameters], names, are_used)
+
+    def _suspects(self) -> dict[str, list[Tensor]]:
+        parameters = self._parameters
+        single = {name: [parameters.tensors[name]] for name in parameters.unheld()}
+        return parameters.hidden() | single
+
+
+def _look(tensors: list[Tensor]) -> list[list[float]]:
+    return summarize(list(map(local, tensors))).table.tolist()

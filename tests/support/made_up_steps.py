@@ -1,0 +1,20 @@
+"""Gives the rules facts that a test has made up."""
+
+from onmt_gradlog.datatypes.trainers import TrainerInfo
+from onmt_gradlog.diagnose.diagnosis import Diagnosis
+from onmt_gradlog.diagnose.evidence import Evidence
+from onmt_gradlog.diagnose.facts import GradientNorms, Loss
+from onmt_gradlog.diagnose.rule import RunContext
+from onmt_gradlog.diagnose.rules import RULES
+
+
+def diagnosis_of(rule_class):
+    """With that rule alone."""
+    run = RunContext(TrainerInfo("train", "a trainer", {}, {"learning_rate": 0.1}))
+    return Diagnosis(run, ignored=[rule.name for rule in RULES if rule is not rule_class])
+
+
+def judge_step(diagnosis, row, *facts):
+    diagnosis.wants(Evidence, row)
+    norms = GradientNorms({"weight": row.grad_norm}, row.grad_norm)
+    return diagnosis.judge(row.step, [row, Loss(row.loss), norms, *facts])
