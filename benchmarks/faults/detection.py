@@ -76,7 +76,7 @@ def _run(case: Case, pairs: Pairs, size: int, seed: int) -> Outcome:
     run = open_run(folder / runs.RUN_FOLDER)
     causes = [problem.cause for problem in problems(run.findings())]
     rule, step = (causes[0].rule, causes[0].step) if causes else ("", 0)
-    if rule == "spike" and "because of" in causes[0].summary:
+    if rule == "spike" and causes[0].cure and causes[0].cure.kind == "drop_lines":
         rule = SPIKE_OF_A_LINE
     print(f"{case.title} ({case.trainer}): {run.verdict()}", file=terminal, flush=True)
     shutil.rmtree(folder)

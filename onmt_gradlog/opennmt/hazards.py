@@ -85,7 +85,11 @@ def known_crashes(opt: Namespace) -> Iterator[Remark]:
         yield use("decoder_type", fault, "use the same type for both")
     for key in ("report_every", "valid_steps"):
         if getattr(opt, key) == 0:
-            yield use(key, f"{key} is a divisor", "use a large number in place of 0")
+            yield use(
+                key,
+                f"report_every and valid_steps are divisors, and {key} is 0",
+                "use a large number",
+            )
     if opt.world_size > 1 and not _torch_can_use_numpy():
         fault = "saving from several processes fails with this torch and NumPy"
         yield use("world_size", fault, "install 'numpy<2'")

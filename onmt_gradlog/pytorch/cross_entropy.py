@@ -147,4 +147,5 @@ def _agree(first: ndarray, second: ndarray) -> bool:
     first, second = first[is_finite], second[is_finite]
     if not len(first):
         return False
-    return bool(np.abs(first - second).mean() <= _TOLERANCE * np.abs(second - second.mean()).mean())
+    spread = np.abs(second - second.mean() if len(second) > 1 else second).mean()
+    return bool(np.abs(first - second).mean() <= _TOLERANCE * spread)

@@ -278,10 +278,15 @@ def tagged(source_tag):
     }
 
 
+# Eole's suffix transform crashes unless some corpus has no suffix.
+UNTAGGED = {"valid": {"path_src": "probe.src", "path_tgt": "probe.tgt", "transforms": ["suffix"]}}
+UNTAGGED["valid"] |= {"src_suffix": "", "tgt_suffix": ""}
+
+
 def test_a_models_tags_are_added_once(project):
     project.write("probe.src", "b c\na b c j\n")
     project.write("probe.tgt", "B C\nA B C J\n")
-    project.train(data={"one": tagged("a")}, log_hidden_states=True, **PROBES)
+    project.train(data={"one": tagged("a"), **UNTAGGED}, log_hidden_states=True, **PROBES)
     lines = project.lines("probe")
     for sentences in (trace(project.path(), *lines).sentences, project.run().sentences(1, "probe")):
         assert [sentence.text for sentence in sentences] == ["a b c j => A B C J </s>"] * 2
@@ -290,7 +295,7 @@ def test_a_models_tags_are_added_once(project):
 
 
 def test_where_the_corpora_have_different_tags_the_user_is_asked(project):
-    data = {"one": tagged("a"), "two": tagged("e")}
+    data = {"one": tagged("a"), "two": tagged("e"), **UNTAGGED}
     project.train(data=data)
 
     def source(line, **keys):

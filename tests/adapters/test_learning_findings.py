@@ -19,7 +19,7 @@ def test_a_transformer_without_positions_is_told_at_once(project):
     project.train(**project.WITHOUT_POSITIONS, log_gradients=True, batch_size=32)
     (finding,) = project.run().findings()
     assert (finding.rule, finding.step) == ("order_ignored", 1)
-    assert "Set position_encoding" in finding.message
+    assert "position_encoding" in next(iter(finding.cure.changes))
     for model in ("transformer", "language-model"):
         project.train(**project.MODELS[model], log_gradients=True, batch_size=32)
         assert rules(project) == []
@@ -68,3 +68,44 @@ def test_advice_after_erased_weights_does_not_send_the_user_back_to_them(project
     (problem,) = problems(project.run().findings())
     assert (problem.cause.rule, problem.cause.step) == ("update_too_large", 1)
     assert not any("Resume from" in finding.message for finding in problem.effects)
+
+
+def test_a_line_that_crashes_the_model_is_named(project):
+    pairs = spelled_pairs(200)
+    pairs[149] = " ".join("a" * 5100), "A"
+    use_spelled_pairs(project, pairs)
+    keys = project.LEARNERS["transformer"] | {"batch_size": 4, "bucket_size": 8, "train_steps": 60}
+    project.train(**keys, log_gradients=True, expect=1)
+    assert problems(project.run().findings())[0].cause.rule in ("crashed", "line_too_long")
+    (crash,) = [finding for finding in project.run().findings() if finding.rule == "crashed"]
+    assert crash.lines[0][:2] == ("corpus_1", 150)
+    assert "train.src" in project.run().verdict()
+
+
+def test_a_trace_finds_what_training_finds(project):
+    def traced(model, source="probe.src"):
+        files = "-src", source, "-tgt", "probe.tgt", "-output", "traced_gradlog"
+        project.command("trace", "-model", model, *files)
+        return project.run("traced")
+
+    project.stock("blind", **project.WITHOUT_POSITIONS)
+    assert "order_ignored" in [finding.rule for finding in traced(project.path("blind")).findings()]
+    project.stock("untrained", learning_rate=1e-9)
+    assert "No problem" not in traced(project.path("untrained")).verdict()
+    project.stock(**project.LEARNERS["rnn"], train_steps=150)
+    good = project.path("stock", 150)
+    assert traced(good).verdict().startswith("No problem found")
+    project.write("unknown.src", project.read("probe.src").upper())
+    assert problems(traced(good, "unknown.src").findings())[0].cause.rule == "unknown_tokens"
+
+
+def test_a_rate_that_saturates_a_gru_is_one_problem(project):
+    keys = project.LEARNERS["rnn"] | {"learning_rate": 0.3, "train_steps": 80}
+    if "model" in keys:
+        keys["model"] = keys["model"] | {"rnn_type": "GRU"}
+    else:
+        keys["rnn_type"] = "GRU"
+    project.train(**keys, log_all=True)
+    assert len(problems(project.run().findings())) == 1
+    assert rules(project).count("saturated_gates") <= 1
+    assert "learning rate" in project.run().verdict()

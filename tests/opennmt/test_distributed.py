@@ -103,7 +103,7 @@ def test_a_mistake_that_one_rank_meets_stops_all_with_2(project):
     result = project.train(log_gradients=True, gradlog_dir="train.src", **keys)
     assert len(result.lines("train.src is a file")) == 1
     result = project.train(gradlog_edits=[{"use": "own.py:fail"}], **keys)
-    assert result.lines("failed at step 2")[0].endswith("AssertionError: only here")
+    assert result.lines("failed at step 2")[-1].endswith("AssertionError: only here")
 
 
 def test_a_rank_that_dies_fails_the_parent(project):

@@ -141,8 +141,10 @@ def test_a_layer_that_opennmt_never_uses_is_not_the_users_to_find(project, keys)
             "tgt_word_vec_size": 16,
             "bridge": True,
         }
-    assert len(findings(project, "no_gradient", **keys, log_hidden_states=False)) == 1
-    assert "OpenNMT-py itself builds that layer" in message(project, "no_gradient")
+    project.train(**keys, log_gradients=True)
+    (note,) = [finding for finding in project.run().findings() if finding.rule == "no_gradient"]
+    assert note.severity == "note"
+    assert "OpenNMT-py itself builds that layer" in note.message
 
 
 def test_out_of_memory_in_the_backward_pass_applies_a_part(project):

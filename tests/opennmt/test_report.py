@@ -179,7 +179,7 @@ def test_the_viewer_shows_heads_attribution_unknown_words_and_probabilities(proj
     assert drawn["customdata"] == attribution.tolist()
     np.testing.assert_allclose(drawn["z"], attribution / attribution.amax(1, True), rtol=1e-6)
     assert "row" in page.texts("#about-attribution")[0]
-    assert page.texts("section h2")[0] == "Sentences"
+    assert page.texts("section h2")[:2] == ["Findings", "Sentences"]  # It has not learnt.
     assert "gate" not in "".join(page.texts("section p"))
     others = page.texts("#viewer-probabilities td:last-child")
     assert [text.split()[0] for text in others] == [

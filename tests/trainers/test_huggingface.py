@@ -12,6 +12,7 @@ from torch import distributed
 
 from onmt_gradlog import GradlogError, NonFiniteGradient, open_run, watch
 from onmt_gradlog.diagnose import evidence
+from onmt_gradlog.diagnose.verdict import problems
 from tests.support import slow
 from tests.support.plant import one_nan, spike_at_step_2
 from tests.support.process import on_ranks
@@ -302,3 +303,66 @@ def test_a_missing_hook_gets_a_warning_and_deepspeed_a_refusal(tmp_path):
 
     on_ranks(with_deepspeed, tmp_path)
     assert not (tmp_path / "out/gradlog").exists()
+
+
+def causes_in(folder):
+    return [problem.cause.rule for problem in problems(open_run(folder / "out/gradlog").findings())]
+
+
+def test_an_error_in_the_trainer_is_a_crash(tmp_path):
+    def crash():
+        data = samples(64)
+        data[40] = {"input_ids": torch.tensor([3, 999]), "labels": torch.tensor([3])}
+        with suppress(IndexError):
+            train({"log_all": True}, data=data, max_steps=8)
+
+    on_ranks(crash, tmp_path)
+    assert causes_in(tmp_path) == ["crashed"]
+    assert "IndexError" in open_run(tmp_path / "out/gradlog").verdict()
+
+
+class StopAt110(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        control.should_training_stop = state.global_step == 110
+
+
+def test_a_warm_up_that_is_given_as_a_share_is_known(tmp_path):
+    keys = {"max_steps": 1_000_000, "warmup_steps": 0.1, "learning_rate": 0.002}
+    keys |= {"gradient_accumulation_steps": 1, "before": lambda one: one.add_callback(StopAt110)}
+    run_once(tmp_path, {"log_gradients": True}, **keys)
+    assert causes_in(tmp_path) == []
+    assert "has not learnt yet" in open_run(tmp_path / "out/gradlog").verdict()
+
+
+@pytest.mark.parametrize("fault", ["unknown_tokens", "target_copies_source", None])
+def test_the_rules_on_tokens_use_the_trainers_tokenizer(tmp_path, fault):
+    tokenizers = pytest.importorskip("tokenizers")
+    words = {word: number for number, word in enumerate(["<pad>", "</s>", *"abcdefghij", "<unk>"])}
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<unk>")),
+        unk_token="<unk>",
+        pad_token="<pad>",
+        eos_token="</s>",
+    )
+    data = samples(64)
+    for row in data:
+        if fault == "unknown_tokens":
+            row["input_ids"] = torch.full_like(row["input_ids"], words["<unk>"])
+        elif fault:
+            row["labels"] = row["input_ids"]
+
+    def give_tokenizer(trainer):
+        trainer.processing_class = trainer.callback_handler.processing_class = tokenizer
+
+    run_once(tmp_path, {"log_gradients": True}, data=data, before=give_tokenizer, max_steps=8)
+    assert causes_in(tmp_path) == ([fault] if fault else [])
+
+
+def test_saturated_attention_is_found_here_too(tmp_path):
+    def huge_queries(trainer):
+        for name, weight in trainer.model.named_parameters():
+            if name.endswith((".q.weight", ".k.weight")):
+                weight.data *= 300
+
+    run_once(tmp_path, {"log_all": True, "gradlog_state_every": 1}, before=huge_queries)
+    assert "attention_saturated" in causes_in(tmp_path)

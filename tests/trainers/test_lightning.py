@@ -253,3 +253,20 @@ trainer.fit(Module(), torch.utils.data.DataLoader(torch.randn(12, 2), 4))
 def test_the_package_pytorch_lightning_works_too(tmp_path, installed):
     subprocess.run([sys.executable, "-c", PROGRAM, installed], cwd=tmp_path, check=True)
     assert len(open_run(tmp_path / "gradlog").lines()) == 12
+
+
+class Failing(Regression):
+    def training_step(self, batch):
+        if self.global_step == 4:
+            raise ValueError("a bad batch")
+        return super().training_step(batch)
+
+
+def test_an_error_in_the_module_is_a_crash(tmp_path):
+    def crash():
+        with pytest.raises(ValueError, match="a bad batch"):
+            fit({"log_all": True}, module=Failing)
+
+    on_ranks(crash, tmp_path)
+    verdict = open_run(tmp_path / "out/gradlog").verdict()
+    assert verdict.startswith("Training crashed at step 5 (ValueError: a bad batch)")

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from ...datatypes.findings import Finding
+from ...datatypes.lines import Lines
 from ...datatypes.measurements import UPDATE
 from ...datatypes.metrics import lower_is_better
 from ...datatypes.rows import StepRow
@@ -32,6 +33,7 @@ class NotLearning(Rule):
     NO_BETTER = 0.98  # The model's loss over that of the guess.
     STALLED_GAIN = 0.01
     LOW_RATE_MARGIN = 1024  # Healthy runs have 1 to 64.
+    FEWEST_PREDICTIONS = 8  # A step of any size can fit a batch with fewer.
     FAR_WORSE, STEPS_IF_FAR_WORSE = 1.15, 200
     STEPS_WITHOUT_CAUSE = 1000  # A healthy RNN may stay level for some hundred steps.
     # Without the experiment, a level loss and an update under this share of the weights count.
@@ -80,11 +82,16 @@ class NotLearning(Rule):
         if self._steps_at_dead_rate >= max(self.DEAD_STEPS, self._steps / 10):
             yield self._decayed(row)
         elif had_asked:
-            margin = facts.get(UpdateMargin)
-            yield from self._find_cause(row, margin.factor if margin else math.nan)
+            yield from self._find_cause(row, self._margin(facts))
         elif progress.steps >= self._next_check and not self.run.moving_target:
             self._next_check += self._next_check // 2
             self._wants_margin = not progress.part(0.75, 1).over_guess <= self.NO_BETTER
+
+    def _margin(self, facts: Facts) -> float:
+        margin, lines = facts.get(UpdateMargin), facts.get(Lines)
+        if margin and lines and max(len(lines), lines.tokens.sum()) >= self.FEWEST_PREDICTIONS:
+            return margin.factor
+        return math.nan
 
     def _find_cause(self, row: StepRow, margin: float) -> Iterator[Finding]:
         """`margin` is NaN if the experiment could not be made."""

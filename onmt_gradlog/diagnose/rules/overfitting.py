@@ -12,7 +12,8 @@ from ..validations import Trend
 
 class Overfitting(Rule):
     """{PATIENCE} validations in a row are {WORSE_BY:.0%} worse than the best, while the training
-    loss has fallen. If another metric has improved meanwhile, it says so, and is only a note."""
+    loss has fallen. If another metric has improved meanwhile, it says so. If that one has gained
+    as much, this is only a note."""
 
     name = "overfitting"
     title = "The model is overfitting"
@@ -61,11 +62,13 @@ class Overfitting(Rule):
             f"{_training_loss_at_best(worse):.3g} to {now.training_loss:.3g}."
         )
         choice = "Use the checkpoint nearest to that step."
-        if better:
+        is_outweighed = better is not None and better.gain_since(best.step) >= self.WORSE_BY
+        if better and is_outweighed:
             summary = (
                 f"The validation metrics disagree: {worse.metric} was best at step {best.step:,}, "
                 f"but {better.metric} at step {better.best.step:,}."
             )
+        if better:
             evidence += (
                 f" But the metrics disagree: {better.metric} was {better.at(best.step).value:.4g} "
                 f"there, and {better.best.value:.4g} at step {better.best.step:,}."
@@ -81,7 +84,7 @@ class Overfitting(Rule):
                 "use_checkpoint",
                 f"{choice} To do better, add data, {dropout}, or use a smaller model.",
             ),
-            severity="note" if better else "problem",
+            severity="note" if is_outweighed else "problem",
             best_step=best.step,
             best=best.value,
             now=now.value,

@@ -27,6 +27,7 @@ class SaturatedGates(Rule):
     def __init__(self, run: RunContext) -> None:
         super().__init__(run)
         self._first_shares: dict[str, float] = {}
+        self._first_step = 0
 
     def require_evidence(self) -> None:
         if not self._first_shares:
@@ -37,6 +38,7 @@ class SaturatedGates(Rule):
         low = facts.values(STATE, "saturated_low", "state")
         high = facts.values(STATE, "saturated_high", "state")
         shares = {name: low[name] + high[name] for name in low}
+        self._first_step = self._first_step or facts.step
         self._first_shares = shares | self._first_shares
         saturated = [name for name in shares if shares[name] > self.SHARE]
         if not (names := self.persisting(saturated)):
@@ -48,10 +50,14 @@ class SaturatedGates(Rule):
             f"{SATURATED_HIGH}, where a gate passes little gradient."
         )
         summary, cure = f"The {effect}", self.advice.smaller_weights()
+        since = facts.step
         if self._first_shares[name] < self.OPEN_SHARE:
+            since = self._first_step
             summary, cure = f"The learning rate is too high: the {effect}", self.advice.lower_rate()
             evidence += (
                 f" In {name} that share has grown from {self._first_shares[name]:.0%} to "
                 f"{shares[name]:.0%}, so the updates have done this."
             )
-        yield self.finding(facts.step, name, summary, evidence, cure, share=shares[name])
+        yield self.finding(
+            facts.step, name, summary, evidence, cure, share=shares[name], since=since
+        )
