@@ -41,6 +41,9 @@ fi
 
 places=$(python "$ROOT/scripts/prepare_run.py" "$framework" -config "$@")
 status=0
+# Training goes ahead whatever the check finds (4), since only its user knows what is meant.
+onmt-gradlog check -config "$@" || [[ $? -eq 4 ]]
+echo
 "$train" -config "$@" || status=$?
 
 # A run that stopped on a non-finite gradient (3) is the one most worth a look.

@@ -16,6 +16,7 @@ import onmt.bin.train
 from onmt.trainer import Trainer
 from onmt.utils import Statistics
 
+from onmt_gradlog.nmt.preflight import Preflight
 from onmt_gradlog.opennmt.trainer import adopt
 from onmt_gradlog.options import parse_options
 from onmt_gradlog.training.quantities import source_gains
@@ -96,7 +97,7 @@ def _cases(
         for name, keys in ((name, keys) for name, keys in OURS.items() if name in chosen):
             options = parse_options({**keys, "gradlog_dir": f"{folder}/{name}"})
             recording = adopt(
-                options, (), copy.copy(trainer), opt, trainer.scoring_preparator.vocabs
+                options, Preflight({}), copy.copy(trainer), opt, trainer.scoring_preparator.vocabs
             )
             session = recording._gradlog_start(100_000)
             assert session is not None

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 from .util.messages import printable
 
+HAS_PROBLEMS = 4  # The exit code of `check`, `fix` and `show -strict`.
+
 
 class GradlogError(Exception):
     """Base of every error that this package raises on purpose."""

@@ -13,6 +13,7 @@ from ..capture.layout import Layout
 from ..capture.parameters import Prefixes
 from ..datatypes.states import Sentence
 from ..datatypes.trainers import TrainerInfo
+from ..diagnose.setup_facts import RatePlan
 from ..util.shadow import shadow
 from ..util.twin import Twin
 
@@ -188,6 +189,7 @@ class Loaded(NamedTuple):
     adapter: Adapter
     step: int
     trainer: TrainerInfo
+    rates: RatePlan  # By the options that it has saved.
 
 
 def forward(adapter: Adapter, batch: Batch) -> Prediction:

@@ -33,7 +33,11 @@ def main(argv: Sequence[str] | None = None) -> None:
             from ..opennmt.commands import translate
 
             return translate(argv[1:])
-        args = _parser().parse_args(argv)
+        parser = _parser()
+        args, flags = parser.parse_known_args(argv)
+        args.flags = flags  # Those of the framework, as in training.
+        if flags and args.command != "checking:check":
+            parser.error(f"unrecognized arguments: {' '.join(flags)}")
         logging.basicConfig(format=f"{PROGRAM}: %(message)s")
         warnings.formatwarning = _plain_warning
         try:
@@ -66,7 +70,8 @@ def _share(text: str) -> float:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog=PROGRAM, description="Read what a training run recorded, or look into a checkpoint."
+        prog=PROGRAM,
+        description="Check a config, read what a run recorded, or look into a checkpoint.",
     )
     parser.add_argument("-version", "--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -84,6 +89,16 @@ def _parser() -> argparse.ArgumentParser:
             add_argument(f"-{name}", f"--{name}", help=text, **details)
 
         return flag
+
+    flag = command("check", "checking", "find what is wrong with a config or a checkpoint")
+    flag("config", "an OpenNMT-py or Eole config; further flags go to that framework")
+    flag("model", "in place of -config: an OpenNMT-py checkpoint or an Eole model folder")
+    flag("src", f"for -model: {_SENTENCES}")
+    flag("tgt", "their translations")
+    flag("output", "a run folder to keep the result in", metavar="DIR")
+    flag("tokenized", _TOKENIZED, action="store_true")
+    flag("corpus", _CORPUS, default="", metavar="NAME")
+    flag("device", _DEVICE, default="cpu")
 
     flag = command("show", "runs", "summarise a run, or compare several, in the terminal", "+")
     flag("parameters", "also list single parameters and groups", action="store_true")

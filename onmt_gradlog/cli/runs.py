@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..errors import UsageError
+from ..errors import HAS_PROBLEMS, UsageError
 from ..report.comparison import Comparison
 from ..store import export as formats
 from ..store import folder
@@ -14,8 +14,6 @@ from ..store.reader import Run, open_run
 from ..util.messages import listed
 from ..util.overwriting import files_named_in, refuse_to_overwrite
 from .output import output_file, output_folder
-
-HAS_PROBLEMS = 4  # The exit code of `show -strict`.
 
 
 def show(args: Namespace) -> None:

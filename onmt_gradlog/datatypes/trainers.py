@@ -49,10 +49,22 @@ class TrainerInfo:
     terms: Terms = field(default_factory=Terms)
     cures: Mapping[str, Cure] = field(default_factory=dict)  # By rule, where it knows a better one.
     never_used: Sequence[str] = ()  # Globs of the parameters that it builds and leaves idle.
+    # Where an option stands in its config file, if that is not at the top level under that name.
+    places: Mapping[str, str] = field(default_factory=dict)
+    # The options that draw each starting weight by the size of its layer.
+    scaled_weights: Mapping[str, object] = field(default_factory=dict)
 
     def value(self, option: str) -> object:
-        """An option goes by the last part of its name, so that Eole's nested ones count too."""
-        return self._by_last_part.get(option)
+        """An option may go by the last part of its name, so that Eole's nested ones count too."""
+        return self.config.get(option, self._by_last_part.get(option.removeprefix("training.")))
+
+    def key(self, option: str) -> str:
+        """The dotted key by which a config sets this option."""
+        return self.places.get(option, option)
+
+    @property
+    def is_transformer(self) -> bool:
+        return "transformer" in str(self.value("decoder_type"))
 
     @cached_property
     def _by_last_part(self) -> dict[str, object]:
@@ -63,13 +75,15 @@ class TrainerInfo:
         return corpus_files(self.config)
 
 
-def corpus_files(config: Mapping[str, object]) -> dict[str, CorpusFiles]:
+def corpus_files(
+    config: Mapping[str, object], with_validation: bool = False
+) -> dict[str, CorpusFiles]:
     """The training corpora by name."""
     found = {}
     for key, path in config.items():
         if key.startswith("data.") and key.endswith(".path_src") and path:
             name = key.removeprefix("data.").removesuffix(".path_src")
-            if name != "valid":
+            if name != "valid" or with_validation:
                 target = config.get(f"data.{name}.path_tgt")
                 found[name] = CorpusFiles(str(path), str(target) if target else None)
     return found

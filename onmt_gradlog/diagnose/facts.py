@@ -283,6 +283,7 @@ class Remark(NamedTuple):
     name: str
     text: str
     cure: Cure
+    harms: bool = True
 
 
 class KnownCrashes(NamedTuple):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from ..datatypes.trainers import TrainerInfo
+from ..datatypes.trainers import TrainerInfo, corpus_files
 from ..util.messages import shortened
 from .evidence import NAMED_LINES, Suspect
 
@@ -15,7 +15,7 @@ class LineNames:
 
     def __init__(self, trainer: TrainerInfo) -> None:
         self._noun = trainer.terms.row
-        self._corpora = trainer.corpora
+        self._corpora = corpus_files(trainer.config, with_validation=True)
         self.classes: Mapping[str, str] = {}  # Of the model's modules, by their names.
 
     def layer(self, name: str) -> str:

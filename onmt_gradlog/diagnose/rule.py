@@ -31,6 +31,7 @@ class Trouble(enum.Enum):
     OVERFITTING = enum.auto()
     ODD_PAIRS = enum.auto()  # Some lines seem not to be translations.
     LEAK = enum.auto()
+    CRASH = enum.auto()
 
 
 AFTER_LARGE_STEPS = (Trouble.LARGE_STEPS, Trouble.SATURATION, Trouble.STALL)
@@ -54,8 +55,8 @@ class RunContext:
 
     @property
     def is_training(self) -> bool:
-        """Else there is one look at a checkpoint or at some files, and no history."""
-        return self.trainer.command in ("train", "watch")
+        """Else there is one look at a checkpoint, and no history."""
+        return self.trainer.command in ("train", "watch", "check")
 
     def add(self, facts: Facts) -> None:
         """Called before the rules see these facts."""

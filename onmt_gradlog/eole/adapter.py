@@ -34,6 +34,10 @@ from . import RELEASE
 _EMBEDDINGS = {ENCODER: "src_emb", DECODER: "tgt_emb"}
 _CORPUS = "corpus"  # The name under which a transform finds the settings of the text.
 _BY_IDS = "huggingface_tokenize"  # It gives ids as well as tokens, and joins from ids.
+_TOP_LEVEL_KEYS = (
+    *("seed", "share_vocab", "transforms"),
+    *("src_vocab", "tgt_vocab", "src_vocab_size", "tgt_vocab_size"),
+)
 _TEXT_MODELS = ("EncoderDecoderModel", "DecoderModel")
 
 
@@ -49,12 +53,23 @@ def source(command: str, config: Any) -> TrainerInfo:
     """Trackers and their tokens stand at the top level, of which only a few keys are taken."""
     known = flattened(config.model.model_dump(warnings=False))
     known |= flattened(config.training.model_dump(warnings=False))
-    known |= {key: getattr(config, key) for key in ("seed", "share_vocab", "transforms")}
+    known |= {key: getattr(config, key) for key in _TOP_LEVEL_KEYS}
+    places = {key: f"training.{key}" for key in type(config.training).model_fields}
+    for transform in ("filtertoolong", "filtertooshort"):
+        settings = getattr(config.transforms_configs, transform, None)
+        for key in ("src_seq_length", "tgt_seq_length"):
+            places[f"{transform}.{key}"] = place = f"transforms_configs.{transform}.{key}"
+            if any(transform in (corpus.transforms or ()) for corpus in config.data.values()):
+                known[place] = getattr(settings, key, None)
     for name, corpus in config.data.items():
         for key in ("path_src", "path_tgt", "transforms", "weight"):
             known[f"data.{name}.{key}"] = getattr(corpus, key, None)
     versions, idle = {"Eole": RELEASE, "torch": str(torch.__version__)}, ["*.attn.linear_cover.*"]
-    return with_option_names(TrainerInfo(command, "Eole", versions, known, never_used=idle))
+    xavier = {"param_init_method": "xavier_uniform"}
+    trainer = TrainerInfo(
+        command, "Eole", versions, known, never_used=idle, places=places, scaled_weights=xavier
+    )
+    return with_option_names(trainer)
 
 
 def batch_from_call(model: Any, native: Any, args: tuple[Any, ...], kwargs: Any) -> Batch:

@@ -23,7 +23,7 @@ from ..options import (
 from ..util.messages import describe_error
 from ..util.overwriting import files_named_in, refuse_to_overwrite
 from ..util.shadow import shadow
-from ..util.text import parse_yaml, read_config
+from ..util.text import flattened, parse_yaml, read_config
 
 
 class Parsed(NamedTuple):
@@ -33,6 +33,12 @@ class Parsed(NamedTuple):
     options: Options
     content: dict[str, Any]  # The file, without our keys.
     keys_in_file: list[str]
+
+    @property
+    def given(self) -> dict[str, object]:
+        """The options that the user has set, by the last part of each key."""
+        options = flattened({key: value for key, value in self.content.items() if key != "data"})
+        return {key.rpartition(".")[2]: value for key, value in options.items()}
 
 
 def parse(argv: Sequence[str], program: str) -> Parsed:

@@ -15,13 +15,16 @@ from pydantic import ValidationError
 from ..errors import GradlogError, MissingFramework, UsageError
 from ..nmt.config_checks import check_model_folder
 from ..nmt.host import TENSOR_PARALLEL
-from ..nmt.processes import adopting_trainer, as_one_rank, exiting_as_ranks_do
+from ..nmt.preflight import Preflight
+from ..nmt.processes import adopting_trainer, as_one_rank, exiting_as_ranks_do, is_first_rank
 from ..options import NOTHING_ON, Options
+from ..util.intercept import intercept_class
 from ..util.messages import describe_error, listed, logger
 from ..util.shadow import shadow
 from ..util.text import check_encoding
 from . import RELEASE, TESTED
 from .config import parse, refusal
+from .plan import plan_of
 from .trainer import adopt
 
 PROGRAM = "eole-train-gradlog"
@@ -32,7 +35,8 @@ def train() -> None:
         stock = import_module("eole.bin.run.train")
     except ImportError as error:
         raise MissingFramework(f"Eole's own commands cannot be imported ({error})") from error
-    config, options, _, keys_in_file = parse(sys.argv[1:], PROGRAM)
+    parsed = parse(sys.argv[1:], PROGRAM)
+    config, options, _, keys_in_file = parsed
     _speak_through_eole(config)
     check_model_folder("model_path", config.training.model_path)
     if RELEASE != TESTED:
@@ -55,14 +59,22 @@ def train() -> None:
         logger.info(NOTHING_ON)
     # Workers are spawned afresh, so what they need must travel as the function they run.
     with (
-        shadow(stock, single_main=partial(_work, stock.single_main, options)),
+        shadow(
+            stock, single_main=partial(_work, stock.single_main, options, Preflight(parsed.given))
+        ),
         exiting_as_ranks_do(stock, len(config.training.gpu_ranks)),
         checked_inputs(config),
     ):
         stock.train(config)
 
 
-def _work(single_main: Callable[..., Any], options: Options, config: Any, device_id: int) -> None:
+def _work(
+    single_main: Callable[..., Any],
+    options: Options,
+    preflight: Preflight,
+    config: Any,
+    device_id: int,
+) -> None:
     """The body of one training process."""
     with ExitStack() as stack:
         if config.training.world_size > 1:
@@ -70,8 +82,21 @@ def _work(single_main: Callable[..., Any], options: Options, config: Any, device
             stack.enter_context(as_one_rank(PROGRAM, device_id))
             stack.enter_context(checked_inputs(config))
         if options.active:
-            stack.enter_context(adopting_trainer(train_single, partial(adopt, options)))
+            stack.enter_context(adopting_trainer(train_single, partial(adopt, options, preflight)))
+        if options.active and is_first_rank():
+            initializer = train_single.TrainingInitializer
+            stack.enter_context(
+                intercept_class(initializer, "initialize", partial(_look, preflight))
+            )
         single_main(config, device_id=device_id)
+
+
+def _look(preflight: Preflight, initialize: Callable[..., Any], initializer: Any) -> Any:
+    context = initialize(initializer)
+    preflight.look(
+        partial(plan_of, preflight.given, context.config, context.vocabs, context.metadata)
+    )
+    return context
 
 
 def _speak_through_eole(config: Any) -> None:

@@ -20,6 +20,7 @@ from ..nmt.config_checks import transforms_of
 from ..util.messages import describe_error, listed
 from . import RELEASE
 from .adapter import EoleAdapter, source
+from .plan import rates_of
 
 
 def step_folder(path: str) -> Path:
@@ -49,7 +50,7 @@ def load(path: str, device: torch.device) -> Loaded:
     model.float().to(device).requires_grad_()
     in_name = re.fullmatch(r"step_(\d+)", step_folder(path).name)
     step = metadata["optim"]["training_step"] - 1 if "optim" in metadata else in_name and in_name[1]
-    return Loaded(adapter, int(step or 0), known)
+    return Loaded(adapter, int(step or 0), known, rates_of(config, config.training))
 
 
 def _corpora(path: str, config: Any) -> dict[str, dict[str, Any]]:

@@ -20,6 +20,7 @@ from ..datatypes.trainers import TrainerInfo
 from ..nmt.host import Host
 from ..nmt.line_numbers import true_line
 from ..nmt.option_names import with_option_names
+from ..nmt.preflight import Preflight
 from ..nmt.session import Session
 from ..options import Options
 from ..util.ranks import Ranks
@@ -48,9 +49,12 @@ class GradlogTrainer(Trainer):
         return super()._report_step(learning_rate, step, *args, **kwargs)
 
 
-def adopt(options: Options, trainer: Any, config: Any, vocabs: Any) -> GradlogTrainer:
+def adopt(
+    options: Options, preflight: Preflight, trainer: Any, config: Any, vocabs: Any
+) -> GradlogTrainer:
     trainer.__class__ = type("Recorded", (GradlogTrainer, type(trainer)), {})
     trainer._gradlog_options, trainer._gradlog_host = options, _host(trainer, config, vocabs)
+    trainer._gradlog_host.preflight = preflight
     return trainer
 
 

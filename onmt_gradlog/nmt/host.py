@@ -19,6 +19,7 @@ from ..datatypes.states import Origin
 from ..datatypes.trainers import TrainerInfo
 from ..util.protocols import LossScaler
 from ..util.ranks import Ranks
+from .preflight import Preflight
 
 TENSOR_PARALLEL = (
     "parallel_mode: tensor_parallel cannot be recorded, since each rank holds only a part of each "
@@ -112,8 +113,7 @@ class Host:
     resumed_from: Path | None = None
     tensorboard_dir: str | None = None
     rank_divisor: int = 1  # What the all-reduce divides by.
-    # What was found out before the training began. The log has told the user already.
-    early_facts: Sequence[object] = ()
+    preflight: Preflight | None = None  # A fork that builds its own trainer has none.
     detaches_decoder: bool = False  # As a loss in shards does, before the generator.
     sees_states: bool = True  # Hooks do not reach into a compiled model.
     gaps: Sequence[str] = ()  # What cannot be recorded here, in words for the log.

@@ -6,6 +6,11 @@ from dataclasses import replace
 from ..datatypes.findings import Cure
 from ..datatypes.trainers import Terms, TrainerInfo
 
+OPTIMIZER_KEYS = (
+    *("optim", "learning_rate", "max_grad_norm", "adam_beta1", "adam_beta2"),
+    *("adagrad_accumulator_init", "decay_method", "warmup_steps"),
+    *("learning_rate_decay", "start_decay_steps", "decay_steps"),
+)
 _COPY_ATTENTION = Cure(
     "set",
     "OpenNMT-py 3 does this with copy_attn: true. Its CopyGenerator reads the attention with the "

@@ -28,6 +28,10 @@ def adopting_trainer(builder: Any, adopt: Callable[[Any, Any, Any], Any]) -> Ite
         yield
 
 
+def is_first_rank() -> bool:
+    return not distributed.is_initialized() or distributed.get_rank() == 0
+
+
 @contextmanager
 def as_one_rank(program: str, device_id: int) -> Iterator[None]:
     """The framework would hand our errors to its parent as tracebacks.

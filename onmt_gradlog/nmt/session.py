@@ -155,8 +155,9 @@ class Session:
         parameters = Parameters(host.model, lambda: host.groups, host.optim._optimizer)
         last_step = train_steps if train_steps > 0 else None
         why_no_hooks = "" if host.sees_states else "the model is compiled"
+        trainer = (host.preflight and host.preflight.trainer) or host.trainer
         self._recorder = Recorder(
-            options, parameters, host.trainer, host.ranks, first_step, last_step, why_no_hooks
+            options, parameters, trainer, host.ranks, first_step, last_step, why_no_hooks
         )
         self._passes = Accumulation(host, self._recorder)
         if self._recorder.is_writer and (adapter := self._adapter):
@@ -207,7 +208,10 @@ class Session:
         recorder.open(self._checkpointing.continues, self._host.tensorboard_dir)
         untrained = UntrainedParameters(list(parameters.hidden()), parameters.unheld())
         first_step = recorder.schedule.first_step
-        recorder.notice(first_step - 1, *self._host.early_facts, is_logged=False)
+        if preflight := self._host.preflight:
+            preflight.is_recorded = True
+            recorder.notice(0, *preflight.logged, is_logged=False)
+            recorder.notice(0, *preflight.facts)
         recorder.notice(first_step, untrained, DroppedBatches(0, 0, False, made_update=True))
         for gap in self._host.gaps:
             logger.info("gradlog: %s", gap)

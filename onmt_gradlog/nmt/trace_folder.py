@@ -28,6 +28,7 @@ from ..training.schedule import Due, Schedule
 from ..training.selected_parameters import SelectedParameters
 from ..util.failure_boundary import NoBoundary
 from ..util.ranks import Ranks
+from .preflight import option_facts
 from .tracing import Request, Tracer
 from .weight_distances import WeightDistances
 
@@ -103,6 +104,9 @@ def _write_step(
         # has not learnt yet, so only the last one is judged by what it makes of the lines.
         if place.is_last and not any(map(_has_bad_values, facts)):
             facts += tracer.facts()
+        # A converted model has the defaults of these options, and was not trained with them.
+        if request.is_check and loaded.trainer.corpora and loaded.step:
+            judging.notice(0, *option_facts(loaded.trainer, loaded.rates))
         judging.notice(loaded.step, *facts)
         judging.store_outcomes()
         overview = {"loss": row.loss, "grad_norm": row.grad_norm}
@@ -157,7 +161,8 @@ class _TracedSentences(Quantity):
         pool = StatePool(self.setup.parameters.device)
         for window in self._tracer.windows():
             pool.add(window)
-            yield SentenceStates("batch", window, start=(window[0].line or 1) - 1)
+            if not self._tracer.request.is_check:
+                yield SentenceStates("batch", window, start=(window[0].line or 1) - 1)
             self._advance(len(window))
         yield pool.measurement(STATE)
         yield self._tracer.flow.flow()

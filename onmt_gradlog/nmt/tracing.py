@@ -52,6 +52,7 @@ class Request:
     heads: bool = False
     tokenized: bool = False
     from_command: bool = False
+    is_check: bool = False  # If so, the saved options are judged too, and no sentence is kept.
 
     def name(self, option: str, value: str = "=True") -> str:
         """As the user would write it."""
@@ -63,7 +64,7 @@ class Tracer:
 
     def __init__(self, loaded: Loaded, request: Request) -> None:
         self._adapter = adapter = loaded.adapter
-        self._request = request
+        self.request = request
         has_targets = bool(request.corpus.tgt or request.decode or adapter.is_language_model)
         keys = self._check(has_targets)
         flags = OF_COMMANDS if request.from_command else OF_PYTHON
@@ -75,7 +76,7 @@ class Tracer:
 
     def _check(self, has_targets: bool) -> list[StateKey]:
         """Returns the states to capture."""
-        request, layout, name = self._request, self._adapter.layout, self._request.name
+        request, layout, name = self.request, self._adapter.layout, self.request.name
         targets = "-tgt or -decode" if request.from_command else "tgt_lines or decode=True"
         method = request.attribute
         if request.flow and not has_targets:
@@ -114,19 +115,19 @@ class Tracer:
         for gap in self._adapter.layout.gaps:
             logger.warning(gap)
         for examples in windows(self._tokenizer.examples(), sentence_files.PER_FILE):
-            if self._request.decode:
+            if self.request.decode:
                 examples = self._translated(examples)
                 self.translations += [self._tokenizer.join(example.tgt) for example in examples]
-            if self._request.flow:
+            if self.request.flow:
                 self.flow.add(self.evaluator.last_word_gradients(examples))
             found = self.evaluator.states(examples, into_parameters=True)
-            if self._request.attribute:
-                attribute(self._adapter, self._request.attribute, examples, found)
+            if self.request.attribute:
+                attribute(self._adapter, self.request.attribute, examples, found)
             yield found
 
     def facts(self) -> Iterator[object]:
         """For the rules, from the first lines."""
-        request, reason = self._request, ""
+        request, reason = self.request, ""
         if request.decode:
             reason = "the targets are the model's own translations"
         elif not (request.corpus.tgt or self._adapter.is_language_model):

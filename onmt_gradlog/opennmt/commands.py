@@ -14,6 +14,7 @@ from ..util.shadow import shadow
 from . import in_force, loading
 from .installed import GENERATION
 from .launch import run_training
+from .plan import rates_of
 
 
 def train() -> None:
@@ -23,7 +24,7 @@ def train() -> None:
 
 def load(path: str, device: torch.device) -> Loaded:
     adapter, step, opt = loading.load_model(path, device)
-    return Loaded(adapter, step, in_force.as_given("trace", opt))
+    return Loaded(adapter, step, in_force.as_given("trace", opt), rates_of(opt))
 
 
 def translate(argv: Sequence[str]) -> None:

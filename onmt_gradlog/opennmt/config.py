@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 from onmt.bin import train
 
+from ..diagnose.facts import Remark
 from ..errors import UsageError
 from ..nmt.config_checks import transform_problems
 from ..options import TABLE, Options, add_flags, globs, parse_options
@@ -29,6 +30,8 @@ class Config:
     opt: Namespace  # Holds nothing of ours, since it is pickled into every checkpoint.
     options: Options
     warnings: list[str]
+    given: dict[str, object]  # The options of OpenNMT that the user has set.
+    ignored: list[Remark]  # The keys that OpenNMT does not know.
 
 
 def parse(parser: Any, argv: Sequence[str]) -> Config:
@@ -60,7 +63,10 @@ def parse(parser: Any, argv: Sequence[str]) -> Config:
         raise UsageError(*keys.problems, str(error)) from None
     if keys.problems:
         raise UsageError(*keys.problems)
-    return Config(opt, options, [*dict.fromkeys(keys.warnings), *_trip_warnings(reader.content)])
+    warnings = [*dict.fromkeys(keys.warnings), *_trip_warnings(reader.content)]
+    given = {key: value for key, value in vars(opt).items() if key in keys.given}
+    ignored = [remark._replace(harms=keys.harms(remark)) for remark in keys.ignored]
+    return Config(opt, options, warnings, given, ignored)
 
 
 def _inputs(opt: Namespace, content: dict[Any, Any]) -> list[str]:

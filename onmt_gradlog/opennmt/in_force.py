@@ -8,25 +8,24 @@ from typing import Any
 import torch
 
 from ..datatypes.trainers import TrainerInfo
-from ..nmt.option_names import with_option_names
+from ..nmt.option_names import OPTIMIZER_KEYS, with_option_names
 from . import loading, release
 from .keys import CORPUS_KEYS
 
 FRAMEWORK = "OpenNMT-py"
 _VERSIONS = {FRAMEWORK: release.NAME, "torch": str(torch.__version__)}
-_OPTIMIZER_KEYS = (
-    "optim",
-    "learning_rate",
-    "max_grad_norm",
-    "adam_beta1",
-    "adam_beta2",
-    "adagrad_accumulator_init",
-    "learning_rate_decay",
-    "start_decay_steps",
-    "decay_steps",
-    "decay_method",
-    "warmup_steps",
+_SHAPE_KEYS = (
+    *("layers", "enc_layers", "dec_layers", "hidden_size", "rnn_size", "word_vec_size", "heads"),
+    *("enc_hid_size", "dec_hid_size", "src_word_vec_size", "tgt_word_vec_size", "transformer_ff"),
+    *("encoder_type", "decoder_type", "rnn_type", "global_attention", "bridge", "input_feed"),
+    *(
+        "position_encoding",
+        "max_relative_positions",
+        "share_embeddings",
+        "share_decoder_embeddings",
+    ),
 )
+_FILTER_KEYS = {f"filtertoolong.{side}_seq_length": f"{side}_seq_length" for side in ("src", "tgt")}
 
 
 def as_given(command: str, opt: Namespace) -> TrainerInfo:
@@ -41,8 +40,21 @@ def of_trainer(trainer: Any, opt: Namespace) -> TrainerInfo:
         config |= {key: v for key, v in _known(model_opt).items() if key in built}
         if opt.reset_optim in ("none", "states"):
             saved = loading.read(opt.train_from)["opt"] if model_opt is opt else model_opt
-            config |= {key: getattr(saved, key) for key in _OPTIMIZER_KEYS if hasattr(saved, key)}
+            config |= {key: getattr(saved, key) for key in OPTIMIZER_KEYS if hasattr(saved, key)}
     return _described("train", config)
+
+
+def kept_by_checkpoint(
+    opt: Namespace, model_opt: Namespace, saved: Namespace | None
+) -> dict[str, object]:
+    """`saved` has the options of the checkpoint's optimizer, if it holds one."""
+    kept: dict[str, object] = {}
+    if model_opt is not opt:
+        keys = (*_SHAPE_KEYS, "dropout", "attention_dropout")
+        kept |= {key: value for key, value in vars(model_opt).items() if key in keys}
+    if saved and opt.reset_optim in ("none", "states"):
+        kept |= {key: value for key, value in vars(saved).items() if key in OPTIMIZER_KEYS}
+    return kept
 
 
 def _described(command: str, config: dict[str, object]) -> TrainerInfo:
@@ -50,7 +62,17 @@ def _described(command: str, config: dict[str, object]) -> TrainerInfo:
     idle = ["decoder.copy_attn.linear_out.*", "decoder.attn.linear_cover.*"]
     if config.get("encoder_type") == "ggnn":
         idle += ["encoder.in_*", "encoder.out_*", "encoder.embed.*"]
-    return with_option_names(TrainerInfo(command, FRAMEWORK, _VERSIONS, config, never_used=idle))
+    glorot = {"param_init": 0, "param_init_glorot": True}
+    trainer = TrainerInfo(
+        command,
+        FRAMEWORK,
+        _VERSIONS,
+        config,
+        never_used=idle,
+        places=_FILTER_KEYS,
+        scaled_weights=glorot,
+    )
+    return with_option_names(trainer)
 
 
 def _known(opt: Namespace) -> dict[str, object]:

@@ -5,6 +5,8 @@ import re
 from argparse import ArgumentParser
 from collections.abc import Mapping, Sequence
 
+from ..datatypes.findings import Cure
+from ..diagnose.facts import Remark
 from ..options import TABLE, is_meant_for_us, misplaced_options, nested_keys, unknown_option
 from ..util.messages import listed, nearest
 from . import release
@@ -46,9 +48,14 @@ class KeyCheck:
         )
         self.problems: list[str] = []
         self.warnings: list[str] = []
+        self.ignored: list[Remark] = []  # The same as some of the warnings, for the rules.
+        self.given: set[str] = set()  # The options that the user has set.
+        self._meant: dict[str, str | None] = {}  # For each ignored key, the option that it is like.
 
     def is_read(self, key: str) -> bool:
         """Checks a top-level key or a flag, and returns whether the parser should see it."""
+        if key in self._actions:
+            self.given.add(self._actions[key].dest)
         if key in self._actions or key in TABLE:
             return True
         if key in self._for_vocabulary:
@@ -62,13 +69,26 @@ class KeyCheck:
                 return True
             self.problems.append(f"{key} is ambiguous to OpenNMT: {listed(completions)}")
             return False
-        hint = ""
-        if key in GENERATION.renamed_keys:
-            hint = f"; it reads {GENERATION.renamed_keys[key]} instead"
-        elif close := nearest(key, self._actions, cutoff=0.8):
-            hint = f"; the nearest option is {close}"
-        self.warnings.append(f"OpenNMT-py {release.NAME} ignores {key}{hint}")
+        hint, cure = "", "remove it, unless another program reads it"
+        meant = GENERATION.renamed_keys.get(key)
+        if meant:
+            hint = f"; it reads {meant} instead"
+        elif meant := nearest(key, self._actions, cutoff=0.8):
+            hint = f"; the nearest option is {meant}"
+        if meant:
+            cure = f"write {meant} in its place"
+        self._ignore(key, f"OpenNMT-py {release.NAME} ignores {key}{hint}", cure, meant)
         return False
+
+    def harms(self, remark: Remark) -> bool:
+        """A config for several releases may give an option under its old name and its new one."""
+        meant = self._meant[remark.name]
+        return bool(meant) and str(meant).partition(":")[0] not in self.given
+
+    def _ignore(self, key: str, warning: str, cure: str, meant: str | None) -> None:
+        self.warnings.append(warning)
+        self.ignored.append(Remark(key, warning, Cure.manual(cure)))
+        self._meant[key] = meant
 
     def check_flags(self, argv: Sequence[str]) -> None:
         for word, following in zip(argv, [*argv[1:], ""], strict=False):
@@ -85,4 +105,14 @@ class KeyCheck:
             is_theirs = not is_meant_for_us(key)
             if len(path) == 3 and path[0] == "data" and key not in self._for_corpus and is_theirs:
                 hint = "; it belongs at the top level" if key in self._actions else ""
-                self.warnings.append(f"OpenNMT ignores {key} under {parent}{hint}")
+                meant = key if hint else nearest(key, self._for_corpus, cutoff=0.8)
+                cure = (
+                    "move it there"
+                    if hint
+                    else f"write {meant} in its place"
+                    if meant
+                    else "remove it"
+                )
+                self._ignore(
+                    ".".join(path), f"OpenNMT ignores {key} under {parent}{hint}", cure, meant
+                )

@@ -14,15 +14,20 @@ from onmt.utils.logging import init_logger
 from ..diagnose.diagnosis import Diagnosis, log_finding, refuse_unknown_rules
 from ..diagnose.facts import KnownCrashes
 from ..diagnose.rule import RunContext
+from ..diagnose.setup_facts import IgnoredOptions
 from ..errors import UsageError, exit_on_error
 from ..nmt.config_checks import check_model_folder
-from ..nmt.processes import adopting_trainer, as_one_rank, exiting_as_ranks_do
+from ..nmt.preflight import Preflight
+from ..nmt.processes import adopting_trainer, as_one_rank, exiting_as_ranks_do, is_first_rank
+from ..nmt.training_plan import TrainingPlan
 from ..options import NOTHING_ON, Options
+from ..util.intercept import intercept
 from ..util.messages import logger
 from . import config, in_force, release
 from .hazards import known_crashes, naming_unknown_types, refuse_unrecordable
 from .inputs import checked_inputs
 from .installed import GENERATION
+from .plan import plan_of
 from .trainer import adopt
 
 PROGRAM = "onmt-train-gradlog"
@@ -38,10 +43,10 @@ def run_training(
     with exit_on_error(PROGRAM):
         parsed = config.parse(parser, sys.argv[1:] if argv is None else argv)
         opt, options = parsed.opt, parsed.options
-        early_facts = _preflight(parsed)
+        preflight = _announce(parsed)
         home = sys.modules[train.__module__]
         # Workers are spawned afresh, so what they need must travel as the function they run.
-        worker = partial(_work, home.single_main, options, early_facts)
+        worker = partial(_work, home.single_main, options, preflight)
         with (
             GENERATION.using_worker(home, worker),
             checked_inputs(opt),
@@ -50,8 +55,12 @@ def run_training(
             train(opt)
 
 
-def _preflight(parsed: config.Config) -> list[object]:
-    """Returns the facts of the config. Their findings are logged now, since a crash may follow."""
+def facts_of_keys(parsed: config.Config) -> list[object]:
+    return [KnownCrashes(list(known_crashes(parsed.opt))), IgnoredOptions(parsed.ignored)]
+
+
+def _announce(parsed: config.Config) -> Preflight:
+    """What the keys alone show is logged now, since a crash may follow."""
     opt, options = parsed.opt, parsed.options
     try:
         init_logger(opt.log_file)
@@ -61,10 +70,11 @@ def _preflight(parsed: config.Config) -> list[object]:
     for warning in filter(None, [release.untested_warning(), *parsed.warnings]):
         logger.warning(warning)
     refuse_unknown_rules(options.gradlog_ignore)
-    facts: list[object] = [KnownCrashes(list(known_crashes(opt)))]
+    facts = facts_of_keys(parsed)
     run = RunContext(in_force.as_given("train", opt))
     for finding in Diagnosis(run, options.gradlog_ignore).judge(0, facts):
-        log_finding(finding)
+        if finding.rule == "known_crash":  # The ignored keys were among the warnings.
+            log_finding(finding)
     if options.active:
         refuse_unrecordable(
             opt.world_size > 1 and getattr(opt, "parallel_mode", None) == "tensor_parallel",
@@ -72,13 +82,13 @@ def _preflight(parsed: config.Config) -> list[object]:
         )
     else:
         logger.info(NOTHING_ON)
-    return facts
+    return Preflight(parsed.given, facts)
 
 
 def _work(
     single_main: Callable[..., Any],
     options: Options,
-    early_facts: Sequence[object],
+    preflight: Preflight,
     opt: Namespace,
     *args: Any,
     **kwargs: Any,
@@ -90,8 +100,17 @@ def _work(
             stack.enter_context(as_one_rank(PROGRAM, device_id))
             stack.enter_context(checked_inputs(opt))
         if options.active:
-            stack.enter_context(
-                adopting_trainer(train_single, partial(adopt, options, early_facts))
-            )
+            stack.enter_context(adopting_trainer(train_single, partial(adopt, options, preflight)))
+        if options.active and is_first_rank():
+            stack.enter_context(intercept(train_single, "build_model", partial(_look, preflight)))
         stack.enter_context(naming_unknown_types(opt))
         single_main(opt, *args, **kwargs)
+
+
+def _look(preflight: Preflight, build_model: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def make_plan() -> TrainingPlan:
+        model_opt, opt, vocabs, checkpoint = args[:4]  # A fork may have other arguments.
+        return plan_of(preflight.given, opt, model_opt, vocabs, checkpoint)
+
+    preflight.look(make_plan)
+    return build_model(*args, **kwargs)

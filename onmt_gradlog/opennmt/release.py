@@ -34,6 +34,12 @@ BATCHES_NAME_CORPORA = VERSION >= (3, 4) or VERSION < (2,)
 APEX_SCALES_THE_LOSS = VERSION < (1, 2)
 COPY_FAILS_ON_A_GPU = VERSION[:2] == (3, 5)
 SOME_CHECKPOINTS_DO_NOT_LOAD = VERSION >= (3, 2)
+# The parser takes these, and no code reads them. Each is given with what does its work.
+DEAD_OPTIONS = {
+    f"{side}_seq_length_trunc": f"filtertoolong with {side}_seq_length"
+    for side in ("src", "tgt")
+    if VERSION >= (3,)
+}
 
 
 def untested_warning() -> str | None:

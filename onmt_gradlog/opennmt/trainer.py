@@ -1,13 +1,14 @@
 """OpenNMT's trainer, with the recorder."""
 
 from argparse import Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
 from onmt.trainer import Trainer
 
 from ..errors import UsageError
+from ..nmt.preflight import Preflight
 from ..nmt.session import Session
 from ..options import Options, parse_options
 from .installed import GENERATION
@@ -23,7 +24,7 @@ class GradlogTrainer(Trainer):
 
     _gradlog_options = Options()
     _gradlog_session: Session | None = None
-    _gradlog_early_facts: Sequence[object] = ()
+    _gradlog_preflight: Preflight | None = None
 
     def __init__(
         self, *args: object, gradlog: Mapping[str, object] | None = None, **kwargs: object
@@ -74,7 +75,7 @@ class GradlogTrainer(Trainer):
 
 
 def adopt(
-    options: Options, early_facts: Sequence[object], trainer: Any, opt: Namespace, vocabs: Any
+    options: Options, preflight: Preflight, trainer: Any, opt: Namespace, vocabs: Any
 ) -> GradlogTrainer:
     """Put our class in front of a built trainer's own, whichever subclass that is."""
     built = type(trainer)
@@ -85,5 +86,5 @@ def adopt(
     elif not isinstance(trainer, GradlogTrainer):
         trainer.__class__ = type(f"Gradlog{built.__name__}", (GradlogTrainer, built), {})
     trainer._gradlog_options, trainer._gradlog_opt, trainer._gradlog_vocabs = options, opt, vocabs
-    trainer._gradlog_early_facts = early_facts
+    trainer._gradlog_preflight = preflight
     return trainer

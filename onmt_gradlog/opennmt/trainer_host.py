@@ -71,7 +71,7 @@ def start_session(
         resumed_from=Path(resumed.removesuffix(".pt") + ".pt") if resumed else None,
         tensorboard_dir=os.path.join(board.log_dir, "gradlog") if board else None,
         rank_divisor=ranks.size if release.ALL_REDUCE_AVERAGES else 1,
-        early_facts=trainer._gradlog_early_facts,
+        preflight=trainer._gradlog_preflight,
         detaches_decoder=bool(getattr(trainer, "shard_size", 0)),
         gaps=batches.gaps,
     )

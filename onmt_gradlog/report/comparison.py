@@ -75,7 +75,7 @@ class Member:
 
     @property
     def is_trace(self) -> bool:
-        return self.info.get("command") == "trace"
+        return self.info.get("command") in ("trace", "check -model")
 
     @cached_property
     def settings(self) -> dict[str, str]:

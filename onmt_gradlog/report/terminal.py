@@ -8,6 +8,7 @@ import pandas as pd
 
 from ..datatypes.findings import Finding
 from ..diagnose.verdict import rules_by_reason, title_of
+from ..store.reader import Run
 from ..util.messages import printable
 from . import overview, ranking
 from .comparison import Comparison, Member
@@ -22,6 +23,13 @@ def summary(runs: Comparison, parameters: bool = False, states: bool = False) ->
     if parameters:
         levels |= {"Groups": "group", "Parameters": "parameter"}
     blocks = _of_one(runs, runs.only, levels, states) if runs.only else _of_several(runs, levels)
+    return printable("\n\n".join(filter(None, blocks)))
+
+
+def check_text(run: Run, config: str | None) -> str:
+    """What `check` prints."""
+    member = Comparison.of([run]).members[0]
+    blocks = [verdict_text(member), _findings(member), _checks(member)]
     return printable("\n\n".join(filter(None, blocks)))
 
 
@@ -104,7 +112,8 @@ def _checks(member: Member) -> str:
 
 def _heading(finding: Finding) -> str:
     kind = "" if finding.is_problem else "Note: "
-    return f"{kind}{title_of(finding)} ({finding.rule} at step {finding.step:,}: {finding.name})"
+    when = f" at step {finding.step:,}" if finding.step else ""
+    return f"{kind}{title_of(finding)} ({finding.rule}{when}: {finding.name})"
 
 
 def _wrapped(text: str, indent: int = 0) -> str:

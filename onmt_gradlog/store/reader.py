@@ -222,7 +222,10 @@ class Run:
         """
         found, steps = self.findings(), len(read_table(self._launches(), "steps", ["step"]))
         subject = counted(steps, "step")
-        if self.info.get("command") == "trace":
+        command = self.info.get("command")
+        if command == "check":
+            subject = "this config"
+        elif command in ("trace", "check -model"):
             subject = "this checkpoint" if steps == 1 else "these checkpoints"
         return verdict(found, checks_of(self, found), subject)
 

@@ -11,7 +11,7 @@ from ..datatypes.rows import StepRow
 from ..datatypes.trainers import TrainerInfo
 from ..diagnose.diagnosis import Diagnosis, log_finding
 from ..diagnose.facts import EndOfRun, GradientNorms, Loss, Missing, Validation
-from ..diagnose.rule import RunContext
+from ..diagnose.rule import TOO_SHORT, RunContext
 from ..store import finding_files
 from ..store.launches import Launch
 from ..store.writer import RunWriter
@@ -22,9 +22,10 @@ from .measuring import Measuring
 # The outcomes are stored at each of the first steps, and then at every few.
 _FIRST_STEPS, _INTERVAL = 5, 25
 _NO_UPDATE = "no step has made an update"
+_NO_VALIDATION = "there was no validation"
 _UNREPORTED = (
     *(Missing(fact, _NO_UPDATE) for fact in (StepRow, GradientNorms, Loss)),
-    Missing(Validation, "there was no validation"),
+    Missing(Validation, _NO_VALIDATION),
     Missing(EndOfRun, "the run has not ended", applies=False),
 )
 
@@ -85,12 +86,26 @@ class Judging:
         def store(diagnosis: Diagnosis) -> None:
             unreported = _UNREPORTED if self.run.is_training else ()
             checks = diagnosis.checks([*self._measuring.missing(), *unreported])
+            if self.run.trainer.command == "check":
+                checks = _before_training(checks)
             if checks != self._stored:
                 self._destination.write(lambda writer: writer.write_checks(checks))
                 self._stored = checks
 
         if diagnosis := self._diagnosis:
             self._boundary.attempt("the outcomes of the rules", lambda: store(diagnosis))
+
+
+def _before_training(checks: Checks) -> Checks:
+    """Nobody expects a check of a config to run the rules that need a whole run."""
+    reasons = (TOO_SHORT, _NO_UPDATE, _NO_VALIDATION)
+    rules = [
+        one._replace(reason="it needs a training run", matters=False)
+        if one.reason in reasons
+        else one
+        for one in checks.rules
+    ]
+    return Checks(rules)
 
 
 def _healthy_steps(earlier: Sequence[Launch]) -> Iterator[StepRow]:

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 import torch._dynamo
 
+import onmt_gradlog.cli.checking
 import onmt_gradlog.cli.checkpoints
 import onmt_gradlog.cli.runs  # noqa: F401
 from onmt_gradlog import open_run
@@ -99,7 +100,15 @@ class Trainings(Workspace):
     def train(self, *flags, name="model", prepare=None, expect=0, **keys):
         """Our command. `prepare` runs first, in the new process."""
         config = self.config(name, **keys)
+        if "transformer" in self.read(config) and "gradlog_ignore" not in keys:
+            # Most of the tests' Transformers keep an RNN's defaults, and are not meant to learn.
+            flags += "-gradlog_ignore", "bad_initialization", "bad_schedule"
         return self.launch("-config", config, *flags, prepare=prepare).wait(expect)
+
+    def check(self, expect=0, **keys):
+        """`check -config`. Returns what it printed, and the run that it wrote."""
+        words = "-config", self.config(**keys), "-output", "checked_gradlog"
+        return self.command("check", *words, expect=expect), self.run("checked")
 
     def stock(self, name="stock", prepare=None, expect=0, **keys):
         """The framework's own."""

@@ -5,7 +5,9 @@ from .activations_growing import ActivationsGrowing
 from .always_clipped import AlwaysClipped
 from .attention_collapse import AttentionCollapse
 from .attention_saturated import AttentionSaturated
+from .bad_initialization import BadInitialization
 from .bad_lines import BadLines
+from .bad_schedule import BadSchedule
 from .batch_dropped import BatchDropped
 from .crashed import Crashed
 from .dead_units import DeadLayer
@@ -15,6 +17,9 @@ from .exploding import Exploding
 from .future_leak import FutureLeak
 from .hidden_clipping import HiddenClipping
 from .known_crash import KnownCrash
+from .line_counts_differ import LineCountsDiffer
+from .line_too_long import LineTooLong
+from .lines_filtered import LinesFiltered
 from .misaligned import Misaligned
 from .no_gradient import NoGradient
 from .no_step import NoStep
@@ -22,6 +27,8 @@ from .nonfinite import NonFinite
 from .norm_overflow import NormOverflow
 from .not_learning import NotLearning
 from .not_optimized import NotOptimized
+from .not_shuffled import NotShuffled
+from .option_ignored import OptionIgnored
 from .order_ignored import OrderIgnored
 from .overfitting import Overfitting
 from .partly_recorded import PartlyRecorded
@@ -29,13 +36,17 @@ from .ranks_differ import RanksDiffer
 from .rows_mixed import RowsMixed
 from .saturated_gates import SaturatedGates
 from .scale_collapse import ScaleCollapse
+from .sides_swapped import SidesSwapped
 from .source_ignored import SourceIgnored
 from .spike import Spike
 from .stale_gradients import StaleGradients
 from .target_copies_source import TargetCopiesSource
+from .tiny_batches import TinyBatches
 from .unknown_tokens import UnknownTokens
+from .unreadable_file import UnreadableFile
 from .update_too_large import UpdateTooLarge
 from .update_too_small import UpdateTooSmall
+from .validation_in_training import ValidationInTraining
 from .vanishing import Vanishing
 from .weak_model import WeakModel
 
@@ -43,9 +54,14 @@ from .weak_model import WeakModel
 RULES: tuple[type[Rule], ...] = (
     Crashed,
     KnownCrash,
+    UnreadableFile,
+    LineTooLong,
     NoStep,
+    LinesFiltered,
+    SidesSwapped,
     TargetCopiesSource,
     UnknownTokens,
+    LineCountsDiffer,
     Misaligned,
     RowsMixed,
     FutureLeak,
@@ -55,6 +71,10 @@ RULES: tuple[type[Rule], ...] = (
     EvalMode,
     NotOptimized,
     BatchDropped,
+    BadInitialization,
+    BadSchedule,
+    TinyBatches,
+    NotShuffled,
     Exploding,
     UpdateTooLarge,
     NonFinite,
@@ -68,6 +88,8 @@ RULES: tuple[type[Rule], ...] = (
     NoGradient,
     NotLearning,
     SourceIgnored,
+    OptionIgnored,
+    ValidationInTraining,
     BadLines,
     Spike,
     Overfitting,

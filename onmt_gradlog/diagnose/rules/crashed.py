@@ -1,12 +1,12 @@
 """The rule `crashed`."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 from ...datatypes.findings import Cure, Finding
 from ...util.messages import describe_error
 from ..evidence import Suspect
 from ..facts import EndOfRun, Facts
-from ..rule import Rule
+from ..rule import Rule, Trouble
 
 
 class Crashed(Rule):
@@ -25,6 +25,7 @@ class Crashed(Rule):
         if error is None:
             return
         names, noun = self.run.names, self.run.terms.row
+        described = describe_error(error).rstrip(".")
         rows = sorted(batch, key=_length, reverse=True)
         place, cure = "", "look at the error's traceback in the log"
         usual = self.run.lines.mean_tokens if self.run.lines.count else 0
@@ -36,12 +37,16 @@ class Crashed(Rule):
         yield self.finding(
             facts.step,
             type(error).__name__,
-            f"Training crashed at step {facts.step:,} ({describe_error(error)}).{place}",
-            f"The trainer raised {describe_error(error).rstrip('.')}.{place}",
+            f"Training crashed at step {facts.step:,} ({described}).{place}",
+            f"The trainer raised {described}.{place}",
             cure,
             *names.listing(f"The {noun}s of its batch", rows),
             lines=rows,
         )
+
+    @classmethod
+    def signs(cls, finding: Finding) -> Iterable[Hashable]:
+        return [Trouble.CRASH, *(share[:2] for share in finding.lines[:1])]
 
 
 def _length(row: Suspect) -> int:

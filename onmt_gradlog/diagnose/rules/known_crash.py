@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ...datatypes.findings import Finding, Severity
 from ..facts import Facts, KnownCrashes
-from ..rule import Rule
+from ..rule import Rule, Trouble
 
 
 class KnownCrash(Rule):
@@ -14,12 +14,13 @@ class KnownCrash(Rule):
     name = "known_crash"
     title = "The trainer is known to crash on a setting"
     needs = (KnownCrashes,)
+    leads_to = (Trouble.CRASH,)
     repeats = "by name"
 
     def judge(self, facts: Facts) -> Iterator[Finding]:
         trainer = self.run.trainer
         release = f"{trainer.framework} {trainer.versions[trainer.framework]}"
-        for name, text, cure in facts[KnownCrashes].remarks:
+        for name, text, cure, _ in facts[KnownCrashes].remarks:
             sentence = f"{release} is known to crash here: {text}."
-            severity: Severity = "note" if self.run.is_training else "problem"
+            severity: Severity = "problem" if trainer.command == "check" else "note"
             yield self.finding(facts.step, name, sentence, sentence, cure, severity=severity)

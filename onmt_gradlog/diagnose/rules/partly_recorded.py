@@ -20,5 +20,5 @@ class PartlyRecorded(Rule):
 
     def judge(self, facts: Facts) -> Iterator[Finding]:
         if gap := facts.get(RecordGap):
-            name, text, cure = gap.remark
+            name, text, cure, _ = gap.remark
             yield self.finding(facts.step, name, text, text, cure, severity="note")

@@ -7,6 +7,7 @@ from ...datatypes.findings import Finding
 from ...errors import CannotRun
 from ..facts import CopyCounts, Facts
 from ..rule import AFTER_LARGE_STEPS, Rule, RunContext, Trouble
+from ..setup_facts import CorpusSamples
 
 
 class TargetCopiesSource(Rule):
@@ -31,13 +32,13 @@ class TargetCopiesSource(Rule):
         self._copies: Counter[str | None] = Counter()
 
     def require_evidence(self) -> None:
-        super().require_evidence()
-        if self._lines.total() < self.FEWEST_LINES:
+        if self._lines.total() < self.FEWEST_LINES or self._steps.total() < self.patience:
             raise CannotRun("there were too few lines")
 
     def judge(self, facts: Facts) -> Iterator[Finding]:
         for corpus, (new_lines, new_copies) in facts[CopyCounts].corpora.items():
-            self._steps[corpus] += 1
+            # A sample from all over the files needs no second look.
+            self._steps[corpus] += self.patience if facts.get(CorpusSamples) else 1
             self._lines[corpus] += new_lines
             self._copies[corpus] += new_copies
             lines, copies = self._lines[corpus], self._copies[corpus]

@@ -9,13 +9,14 @@ from ...errors import CannotRun
 from ...util.messages import shortened
 from ..facts import Facts, SideCount, TokenCounts, UnknownWords
 from ..rule import Rule, RunContext, Trouble
+from ..setup_facts import SIDES, VALID
 
-_SIDES = {"src": "source", "tgt": "target"}
 _PIECE_MARKS = ("▁", "@@", "￭", "Ġ", "##")
 
 
 class UnknownTokens(Rule):
-    """Over {SHARE:.0%} of the tokens on one side of a corpus are not in the vocabulary."""
+    """Over {SHARE:.0%} of the tokens on one side of a corpus are not in the vocabulary. For
+    validation it takes {OBVIOUS_SHARE:.0%}."""
 
     name = "unknown_tokens"
     title = "The vocabulary does not fit the text"
@@ -41,12 +42,14 @@ class UnknownTokens(Rule):
             raise CannotRun("there were too few lines")
 
     def judge(self, facts: Facts) -> Iterator[Finding]:
-        for count in facts[TokenCounts].sides:
+        for count in sorted(facts[TokenCounts].sides, key=lambda one: one.corpus == VALID):
             key = count.corpus, count.side
             self._lines[key] += count.lines
             self._tokens[key] += count.tokens
             self._unknown[key] += count.unknown
             is_new = all(one.name != count.side for one in self.run.findings.get(self.name, ()))
+            if count.corpus == VALID and count.unknown < self.OBVIOUS_SHARE * count.tokens:
+                continue  # A small corpus leaves many words of any other text unknown.
             if count.unknown and is_new and self._is_too_many(key):
                 yield self._finding(facts.step, count, self._tokens[key], self._unknown[key])
 
@@ -59,7 +62,7 @@ class UnknownTokens(Rule):
         return tokens >= self.TOKENS and lines >= self.LINES and unknown > self.SHARE * tokens
 
     def _finding(self, step: int, count: SideCount, tokens: int, unknown: int) -> Finding:
-        share, words, side = unknown / tokens, count.look_up(), _SIDES[count.side]
+        share, words, side = unknown / tokens, count.look_up(), SIDES[count.side]
         corpus, examples = self.run.names.corpus(count.corpus), ""
         if words.examples:
             examples = f" For example: {' '.join(shortened(w, 30) for w in words.examples[:8])}"
@@ -79,6 +82,20 @@ class UnknownTokens(Rule):
         limit = self.run.terms.vocabulary_size.format(side=side)
         if not vocabulary:
             return "Use the tokenizer that belongs to this text and to this model."
+        if _share(words.vocabulary, lambda token: token.endswith("\r")) > 0.5:
+            return (
+                f"{self.advice.value(vocabulary)} has Windows line ends, which the trainer takes "
+                "for a part of each token. Save it with Unix line ends."
+            )
+        if (
+            self.advice.value("train_from")
+            and not self.advice.value("update_vocab")
+            and self.run.is_training
+        ):
+            return (
+                "train_from keeps the checkpoint's vocabulary. Split the text as its training data "
+                "was split, or build a vocabulary from this corpus and set update_vocab: true."
+            )
         has_numbers = _share(words.text, str.isdigit) > 0.9
         if has_numbers and _share(words.vocabulary, str.isdigit) < 0.5:
             return (
@@ -102,7 +119,7 @@ class UnknownTokens(Rule):
                 f"The vocabulary is cut at {limit}. {self.advice.change('Raise', limit)}, or split "
                 "the text into subwords."
             )
-        if not self.run.is_training and self.run.trainer.command != "check":
+        if not self.run.is_training:
             return "Give text in the language and the form that the model was trained on."
         file = self.advice.value(vocabulary)
         return (

@@ -1,0 +1,70 @@
+"""`onmt-gradlog check`"""
+
+import sys
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import islice
+from tempfile import TemporaryDirectory
+
+from ..analysis.adapter_protocol import Loaded
+from ..analysis.examples import Corpus, Text
+from ..api import load
+from ..errors import HAS_PROBLEMS, UsageError
+from ..nmt.checkpoint_facts import MOST_LINES
+from ..nmt.trace_folder import trace_to_folder
+from ..nmt.tracing import Request
+from ..report.terminal import check_text
+from ..store.reader import Run, open_run
+from ..util.text import parse_yaml, read_config
+
+
+def check(args: Namespace) -> None:
+    if bool(args.config) == bool(args.model) or bool(args.model) != bool(args.src):
+        raise UsageError("give -config, or -model with -src and -tgt")
+    if args.model and args.flags:
+        raise UsageError(f"{args.flags[0]} is not a flag of check -model")
+    with (
+        _checked_model(args) if args.model else checked(args.config, args.flags, args.output)
+    ) as run:
+        print(check_text(run, args.config), flush=True)
+        if any(finding.is_problem for finding in run.findings()):
+            sys.exit(HAS_PROBLEMS)
+
+
+def is_for_eole(config: str) -> bool:
+    """OpenNMT-py has neither of these keys."""
+    content = parse_yaml(read_config(config), config)
+    return isinstance(content, dict) and not content.keys().isdisjoint({"model", "training"})
+
+
+@contextmanager
+def checked(config: str, flags: Sequence[str] = (), output: str | None = None) -> Iterator[Run]:
+    """The record of a config's checks. Without `output`, it lasts as long as the block."""
+    if is_for_eole(config):
+        from ..eole.check_config import check as check_config
+    else:
+        from ..opennmt.check_config import check as check_config
+    with TemporaryDirectory() as scratch:
+        folder = output or f"{scratch}/run"
+        check_config(["-config", config, *flags], folder, scratch)
+        yield open_run(folder)
+
+
+@contextmanager
+def _checked_model(args: Namespace) -> Iterator[Run]:
+    def load_to_check(path: str) -> Loaded:
+        loaded = load(path, args.device)
+        return loaded._replace(trainer=replace(loaded.trainer, command="check -model"))
+
+    def first_lines(path: str) -> Text:
+        return Text(path, list(islice(Text.of_file(path), MOST_LINES)))
+
+    targets = first_lines(args.tgt) if args.tgt else None
+    corpus = Corpus(first_lines(args.src), targets, args.src, like=args.corpus)
+    request = Request(corpus, tokenized=args.tokenized, from_command=True, is_check=True)
+    with TemporaryDirectory() as scratch:
+        folder = args.output or f"{scratch}/run"
+        trace_to_folder([args.model], load_to_check, request, folder)
+        yield open_run(folder)

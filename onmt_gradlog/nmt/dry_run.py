@@ -1,0 +1,149 @@
+"""`check -config`: the framework's own training, cut down to a few small steps on the CPU."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import replace
+from io import StringIO
+from statistics import median_high
+
+import torch
+from torch import nn
+
+from ..diagnose.facts import EndOfRun, IdleOptimizer, Missing, RecordGap
+from ..diagnose.rules import RULES
+from ..diagnose.setup_facts import CorpusSamples, CorpusScans
+from ..errors import CannotRun, NonFiniteGradient, UsageError
+from ..options import Options, parse_options
+from ..store import launches
+from ..store.writer import RunWriter
+from ..training.destination import StrictDestination
+from ..training.judging import Judging
+from ..training.measuring import Measuring
+from ..util.failure_boundary import NoBoundary
+from ..util.memory import is_lack_of_memory, spare_bytes
+from ..util.messages import format_bytes
+from .corpus_facts import WHOLE
+from .preflight import Preflight
+from .training_plan import TrainingPlan
+
+STEPS = 10
+_LINES_OF_A_BATCH, _LINES_OF_A_BUCKET = 8, 256
+# In fp32: the weights, their gradients, Adam's two buffers, our copy, and room for the rest.
+_BYTES_OF_A_PARAMETER = 4 * 7
+_NEVER = 10**9
+
+
+class DryRun(Preflight):
+    """The adapter calls `look` as in any training, and then applies `smaller_options`."""
+
+    budget = WHOLE
+
+    def __init__(self, given: dict[str, object], user: Options, folder: str, scratch: str) -> None:
+        """The record goes to `folder`, and all that the framework saves goes to `scratch`."""
+        super().__init__(given)
+        self.scratch = scratch
+        self._first_step = 1
+        keys = {"gradlog_state_every": 3, "gradlog_histogram_every": 0, "gradlog_sentences": 2}
+        keys_of_user = {
+            "gradlog_ignore": user.gradlog_ignore,
+            "gradlog_replay": user.gradlog_replay,
+        }
+        self.options = parse_options({"log_all": True, "gradlog_dir": folder} | keys | keys_of_user)
+
+    def look(self, make_plan: Callable[[], TrainingPlan]) -> None:
+        plan = make_plan()
+        self.trainer = replace(plan.trainer, command="check")
+        self._first_step = plan.rates.first_step
+        super().look(lambda: plan)
+
+    def smaller_options(self, empty_model: Callable[[], nn.Module]) -> dict[str, object]:
+        """Raises `CannotRun` if no step can be taken here."""
+        assert self.trainer
+        value = self.trainer.value
+        if value("quant_layers") or "8bit" in str(value("optim")) or value("optim") == "fusedadam":
+            raise CannotRun("this model's steps need a GPU")
+        _require_memory(empty_model)
+        length = self._usual_length()
+        return {
+            "train_steps": self._first_step + STEPS - 1,
+            "single_pass": False,
+            # Counted in tokens, a batch holds a very long line alone.
+            "batch_type": "tokens" if length else "sents",
+            "batch_size": _LINES_OF_A_BATCH * (length or 1),
+            "batch_size_multiple": 1,
+            "accum_count": [1],
+            "accum_steps": [0],
+            "bucket_size": math.ceil(_LINES_OF_A_BUCKET / self._kept_share()),
+            "bucket_size_init": -1,
+            "pool_factor": _LINES_OF_A_BUCKET // _LINES_OF_A_BATCH,
+            "num_workers": 0,
+            "valid_steps": _NEVER,
+            "keep_checkpoint": 0,
+        }
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """The framework's training belongs inside. However that ends, the folder has a record."""
+        logging.disable(logging.CRITICAL)
+        try:
+            with redirect_stdout(StringIO()):
+                yield
+        except NonFiniteGradient:
+            pass  # Its finding is in the record.
+        except Exception as error:
+            if self.trainer is None or isinstance(error, UsageError):
+                raise
+            if is_lack_of_memory(error):
+                self._record_without_steps(CannotRun("this computer has too little memory"))
+            elif not self.is_recorded:
+                self._record_without_steps(error)
+        finally:
+            logging.disable(logging.NOTSET)
+
+    def _usual_length(self) -> int:
+        """0 if there is no sample of the lines."""
+        samples = [fact for fact in self.facts if isinstance(fact, CorpusSamples)]
+        pairs = [pair for one in samples for corpus in one.training for pair in corpus.kept]
+        return median_high(max(len(p.src), len(p.tgt) + 2) for p in pairs) if pairs else 0
+
+    def _kept_share(self) -> float:
+        """The trainers crash on a bucket of which every line is dropped."""
+        share = 1.0
+        for fact in self.facts:
+            if isinstance(fact, CorpusScans):
+                if any(file.fault for files in fact.corpora.values() for file in files):
+                    raise CannotRun("a corpus cannot be read")
+            elif isinstance(fact, CorpusSamples) and fact.training:
+                share = max(len(corpus.kept) / (corpus.size or 1) for corpus in fact.training)
+        if share < 0.001:
+            raise CannotRun("the transforms leave no line to train on")
+        return share
+
+    def _record_without_steps(self, error: Exception) -> None:
+        assert self.trainer
+        destination, boundary = StrictDestination(is_writer=True), NoBoundary()
+        about = launches.describe(self.trainer, self.options, [])
+        folder = self.options.gradlog_dir
+        destination.open(RunWriter(folder, 1, about, key="-output", continues=lambda _: False))
+        judging = Judging(self.trainer, Measuring(destination, boundary), destination, boundary)
+        judging.start(self.options.gradlog_ignore)
+        is_crash = not isinstance(error, CannotRun)
+        reason = "the trainer crashed before its first step" if is_crash else str(error)
+        of_steps = {need for rule in RULES for need in rule.needs} - {IdleOptimizer, RecordGap}
+        judging.notice(0, *self.logged, *(Missing(fact, reason) for fact in of_steps))
+        judging.notice(0, *self.facts, *([EndOfRun(error)] if is_crash else []))
+        judging.store_outcomes()
+        destination.close()
+
+
+def _require_memory(empty_model: Callable[[], nn.Module]) -> None:
+    with torch.device("meta"):
+        parameters = sum(weight.numel() for weight in empty_model().parameters())
+    needed = parameters * _BYTES_OF_A_PARAMETER
+    if needed > spare_bytes(torch.device("cpu")):
+        raise CannotRun(
+            f"a step of these {parameters:,} parameters needs about {format_bytes(needed)} of "
+            "memory, which this computer does not have"
+        )

@@ -1,0 +1,140 @@
+"""The keys of a config that another key, a checkpoint or the release itself makes idle."""
+
+from collections.abc import Iterator
+
+from ..datatypes.findings import Cure
+from ..diagnose.advice import Advice
+from ..diagnose.facts import Remark
+from ..diagnose.setup_facts import SIDES, VALID, CorpusSamples
+from ..util.messages import in_words, shown_value
+from .corpus_facts import corpus_paths, transforms_of_corpus
+from .option_names import OPTIMIZER_KEYS
+from .training_plan import TrainingPlan
+
+_BY_STEPS = ("learning_rate_decay", "start_decay_steps", "decay_steps")
+# The first of each pair sets the others, if it is given.
+_SHORTHANDS = {
+    "layers": ("enc_layers", "dec_layers"),
+    "word_vec_size": ("src_word_vec_size", "tgt_word_vec_size"),
+    "hidden_size": ("enc_hid_size", "dec_hid_size"),
+    "rnn_size": ("enc_rnn_size", "dec_rnn_size"),
+}
+_SUBWORD_TRANSFORMS = ("sentencepiece", "bpe", "onmt_tokenize")
+# A checkpoint's vocabulary does harm if the config's would know this share of the text better.
+_LOST_TOKENS = 0.01
+
+
+def ignored_options(plan: TrainingPlan, samples: CorpusSamples | None) -> Iterator[Remark]:
+    for key in plan.given.keys() & plan.dead_options.keys():
+        cure = Cure.manual(f"use {plan.dead_options[key]} in its place")
+        yield Remark(
+            key, f"{plan.trainer.framework} accepts {key}, and never reads it", cure, False
+        )
+    yield from _by_the_schedule(plan)
+    yield from _by_shorthands(plan)
+    yield from _without_their_transform(plan, samples)
+    yield from _by_the_checkpoint(plan)
+    yield from _vocabulary_of_checkpoint(plan, samples)
+
+
+def _by_the_schedule(plan: TrainingPlan) -> Iterator[Remark]:
+    method = plan.trainer.value("decay_method")
+    if "decay_method" in plan.kept_by_checkpoint:
+        return
+    if method in (None, "none") and plan.given.get("warmup_steps"):
+        text = "warmup_steps has no effect, because decay_method is none. So there is no warm-up"
+        cure = Cure.manual("set decay_method: noam with a rate that suits it, or remove the key")
+        # Whoever writes `decay_method: none` has chosen a constant rate.
+        yield Remark("warmup_steps", text, cure, harms="decay_method" not in plan.given)
+    if method in ("noam", "rsqrt", "cosine") and (
+        keys := [k for k in _BY_STEPS if k in plan.given]
+    ):
+        text = f"decay_method: {method} switches off {in_words(keys)}"
+        yield Remark(keys[0], text, Cure.manual("remove what is not meant"), harms=False)
+
+
+def _by_shorthands(plan: TrainingPlan) -> Iterator[Remark]:
+    for shorthand, keys in _SHORTHANDS.items():
+        for key in keys if shorthand in plan.given and not plan.kept_by_checkpoint else ():
+            value = plan.trainer.value(key)
+            if key in plan.given and plan.given[key] != value == plan.given[shorthand]:
+                text = (
+                    f"{key}: {plan.given[key]} has no effect, because {shorthand} makes it {value}"
+                )
+                yield Remark(key, text, Cure.manual(f"remove {shorthand}, and set each side's own"))
+
+
+def _without_their_transform(plan: TrainingPlan, samples: CorpusSamples | None) -> Iterator[Remark]:
+    corpora = [name for name in corpus_paths(plan.trainer.config) if name != VALID]
+    used = {one for name in corpora for one in transforms_of_corpus(plan, name)}
+    if not corpora:
+        return
+    for side in SIDES:
+        key = f"{side}_seq_length"
+        if key in plan.given and "filtertoolong" not in used and "filtertooshort" not in used:
+            limit = int(str(plan.given[key]))
+            lines = [p for c in samples.training for p in c.longest] if samples else []
+            longest = max((len(getattr(pair, side)) for pair in lines), default=0)
+            text = (
+                f"{key}: {limit} has no effect, because no corpus has the transform filtertoolong"
+            )
+            if longest > limit:
+                text += f". The longest {SIDES[side]} has {longest:,} tokens"
+            # A line that is a little too long costs nothing.
+            yield Remark(key, text, Advice(plan.trainer).with_filter(corpora), longest > 2 * limit)
+    if plan.given.get("src_subword_model") and used.isdisjoint(_SUBWORD_TRANSFORMS):
+        text = "src_subword_model has no effect, because no corpus has a transform that reads it"
+        cure = "add sentencepiece, bpe or onmt_tokenize to transforms, unless the text is in pieces"
+        # If it matters, `unknown_tokens` says so.
+        yield Remark("src_subword_model", text, Cure.manual(cure), harms=False)
+
+
+def _by_the_checkpoint(plan: TrainingPlan) -> Iterator[Remark]:
+    advice = Advice(plan.trainer)
+    differing = [
+        key
+        for key in plan.given
+        if key in plan.kept_by_checkpoint
+        and shown_value(plan.given[key]) != shown_value(plan.trainer.value(key))
+    ]
+
+    def remark(keys: list[str], cure: Cure, harms: bool = True) -> Remark:
+        wanted = in_words([f"{key}: {shown_value(plan.given[key])}" for key in keys])
+        kept = in_words([shown_value(plan.trainer.value(key)) for key in keys])
+        text = f"train_from overrides {wanted}. The checkpoint's {kept} will be in force"
+        return Remark(keys[0], text, cure, harms)
+
+    of_optimizer = [key for key in differing if key in OPTIMIZER_KEYS]
+    of_dropout = [key for key in differing if key.endswith("dropout")]
+    of_model = [key for key in differing if key not in (*of_optimizer, *of_dropout)]
+    if of_optimizer:
+        yield remark(of_optimizer, advice.with_new_optimizer(is_same_kind="optim" not in differing))
+    if of_dropout:
+        reason = "The config must then describe the whole model, as the checkpoint has it."
+        yield remark(of_dropout, advice.setting(reason, override_opts=True))
+    if of_model:
+        cure = Cure.manual(
+            "a trained model keeps its shape, so remove the key or start a new model"
+        )
+        yield remark(of_model, cure, harms=False)
+
+
+def _vocabulary_of_checkpoint(
+    plan: TrainingPlan, samples: CorpusSamples | None
+) -> Iterator[Remark]:
+    for side, ignored in plan.ignored_vocabularies.items() if samples else ():
+        assert samples
+        lacking = set(ignored).difference(plan.vocabularies[side])
+        text = [t for corpus in samples.training for p in corpus.kept for t in getattr(p, side)]
+        share = sum(token in lacking for token in text) / (len(text) or 1)
+        if share > _LOST_TOKENS:
+            key = f"{side}_vocab"
+            evidence = (
+                f"train_from keeps the checkpoint's vocabulary, because update_vocab is off. So "
+                f"{key} has no effect, and {share:.0%} of the {SIDES[side]} tokens are <unk> "
+                "although it lists them"
+            )
+            reset = "all" if plan.trainer.value("reset_optim") == "all" else "states"
+            cure = Advice(plan.trainer).setting("", update_vocab=True, reset_optim=reset)
+            yield Remark(key, evidence, cure)
+            return
