@@ -7,6 +7,7 @@ from pathlib import Path
 from onmt_gradlog.cli import hide_opennmt_deprecations
 
 PARTS = ("whole-runs", "first-run", "disk", "steps", "analysis", "memory", "device", "folder")
+FAULT_PARTS = ("faults", "cures", "cleaning")
 CASES = ("defaults", "statistics", "histograms", "states", "tensorboardX", "wandb.watch")
 
 
@@ -18,22 +19,21 @@ def main() -> None:
     parser.add_argument("--tgt", type=Path)
     models = ["lstm", "transformer"]
     parser.add_argument("--models", nargs="+", choices=models, default=models)
-    parser.add_argument("--parts", nargs="+", choices=(*PARTS, "faults"), default=PARTS)
+    parser.add_argument("--parts", nargs="+", choices=(*PARTS, *FAULT_PARTS), default=PARTS)
     parser.add_argument(
         "--cases", nargs="+", choices=CASES, default=CASES, help="of the steps part"
     )
     parser.add_argument("--rounds", type=int, default=10, help="batches in the steps part")
     parser.add_argument("--pairs", type=int, default=6, help="of whole runs, for each case")
     parser.add_argument("--gpu", action="store_true", help="train on GPU 0")
-    faults = parser.add_argument_group("the part faults, which runs only when it is named")
-    faults.add_argument(
-        "--sentences", type=Path, nargs=2, metavar=("SRC", "TGT"), help="for more healthy runs"
-    )
-    faults.add_argument("--calibrate", action="store_true", help="use the calibration seeds")
-    faults.add_argument("--only", default="", help="run the set-ups whose title has this text")
+    faults = parser.add_argument_group("faults, cures and cleaning run only if they are named")
+    faults.add_argument("--sentences", type=Path, nargs=2, metavar=("SRC", "TGT"), help="real ones")
+    faults.add_argument("--half", choices=("tuning", "unseen"), default="tuning")
+    faults.add_argument("--only", default="", help="run the cases whose title has this text")
     args = parser.parse_args()
-    if "faults" in args.parts and not args.src:
-        parser.error("the part faults needs --src and --tgt: a corpus that a small model can learn")
+    has_faults = not set(args.parts).isdisjoint(FAULT_PARTS)
+    if has_faults and not (args.src and args.sentences):
+        parser.error("this part needs --sentences, and in --src and --tgt a corpus that is easy")
     if bool(args.src) != bool(args.tgt) or not all(p.is_file() for p in (args.src, args.tgt) if p):
         parser.error("--src and --tgt must name two files")
     if min(args.rounds, args.pairs) < 2:
@@ -48,10 +48,16 @@ def main() -> None:
     device = torch.cuda.get_device_name() if args.gpu else f"{os.cpu_count()} CPU cores"
     print(f"torch {torch.__version__}, Python {platform.python_version()}, {device}")
     with tempfile.TemporaryDirectory() as scratch:
-        if "faults" in args.parts:  # First, since a process that has used threads cannot fork.
-            from .faults import detection
+        if has_faults:  # First, since a process that has used threads cannot fork.
+            from .faults import cleaning, cures, detection
 
-            detection.measure([args.src, args.tgt], args.sentences, args.calibrate, args.only)
+            corpora = detection.prepare([args.src, args.tgt], args.sentences)
+            if "faults" in args.parts:
+                detection.measure(args.half, args.only)
+            if "cures" in args.parts:
+                cures.measure(corpora, args.only)
+            if "cleaning" in args.parts:
+                cleaning.measure(corpora)
         workload = Workload(Path(scratch), args.src, args.tgt, args.gpu)
         if "whole-runs" in args.parts:
             whole_runs.default_model(workload, args.models[0], args.pairs)

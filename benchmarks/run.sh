@@ -4,5 +4,8 @@ set -euo pipefail
 # shellcheck source=scripts/environment.sh
 source "$(dirname "${BASH_SOURCE[0]}")/../scripts/environment.sh"
 need benchmark
-[[ " $* " != *" faults "* ]] || need_eole
+if [[ " $* " == *" faults "* || " $* " == *" cures "* || " $* " == *" cleaning "* ]]; then
+    need_eole
+    need trainers
+fi
 PYTHONPATH=$ROOT${PYTHONPATH:+:$PYTHONPATH} exec python -m benchmarks "$@"

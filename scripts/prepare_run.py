@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,42 +17,21 @@ from onmt_gradlog.options import Options
 
 
 def prepare_opennmt(argv: list[str]) -> None:
-    from onmt_gradlog.opennmt import config
-    from onmt_gradlog.opennmt.inputs import checked_inputs
+    from onmt_gradlog.opennmt import config, config_commands
 
-    from onmt.bin import build_vocab, train  # isort: skip
+    from onmt.bin import train  # isort: skip
 
     parsed = config.parse(train._get_parser(), argv)
-    opt = parsed.opt
-
-    def build(scratch: str) -> None:
-        flags = ["-n_sample", "-1", "-save_data", opt.save_data or f"{scratch}/data"]
-        settings = config.parse(build_vocab._get_parser(), [*argv, *flags]).opt
-        settings.src_vocab, settings.tgt_vocab = f"{scratch}/src", f"{scratch}/tgt"
-        with checked_inputs(settings):
-            build_vocab.build_vocab_main(settings)
-
-    build_missing_vocabulary(opt, build)
-    print_folders(parsed.options, opt.save_model, opt)
+    build_missing_vocabulary(parsed.opt, partial(config_commands.build_vocabulary, argv))
+    print_folders(parsed.options, parsed.opt.save_model, parsed.opt)
 
 
 def prepare_eole(argv: list[str]) -> None:
-    from onmt_gradlog.eole.config import parse
-    from onmt_gradlog.eole.launch import checked_inputs
+    from onmt_gradlog.eole import config, config_commands
 
-    from eole.bin.run.build_vocab import BuildVocabConfig, build_vocab_main  # isort: skip
-
-    parsed = parse(argv, "run_train.sh")
-    config = parsed.config
-
-    def build(scratch: str) -> None:
-        settings = {"src_vocab": f"{scratch}/src", "tgt_vocab": f"{scratch}/tgt", "n_sample": -1}
-        settings |= {"save_data": config.save_data or f"{scratch}/data"}
-        with checked_inputs(config):
-            build_vocab_main(BuildVocabConfig(**parsed.content | settings))
-
-    build_missing_vocabulary(config, build)
-    print_folders(parsed.options, config.training.model_path.rstrip("/"), config)
+    parsed = config.parse(argv, "run_train.sh")
+    build_missing_vocabulary(parsed.config, partial(config_commands.build_vocabulary, argv))
+    print_folders(parsed.options, parsed.config.training.model_path.rstrip("/"), parsed.config)
 
 
 def build_missing_vocabulary(config: Any, build: Callable[[str], None]) -> None:

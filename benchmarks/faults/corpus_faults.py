@@ -61,3 +61,7 @@ def long_lines_last(pairs: Pairs) -> Pairs:
     short = by_length[:-256]
     random.Random(0).shuffle(short)
     return [*short, *by_length[-256:]]
+
+
+def swapped(pairs: Pairs) -> Pairs:
+    return [(target, source) for source, target in pairs]

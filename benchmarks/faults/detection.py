@@ -1,65 +1,128 @@
-"""Runs every case, and counts the hits and the false alarms."""
+"""Runs every case of one half, and counts the hits and the false alarms."""
 
 import gc
+import json
 import multiprocessing
 import os
+import random
 import shutil
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
-from onmt_gradlog import open_run
+from onmt_gradlog import NonFiniteGradient, open_run
+from onmt_gradlog.datatypes.findings import Finding
 from onmt_gradlog.diagnose.verdict import problems
 from onmt_gradlog.util.text import read_lines
 
 from ..workload import print_table
-from . import runs
-from .cases import FAULTY, HEALTHY, SPIKE_OF_A_LINE, Case
+from . import planted, recipe_runs, recipes
 from .corpus_faults import Pairs
+from .programs.job import PEER_FILE, RUN_FOLDER, Job
 
-# The size of the model and the seed. The rules were tuned on the first list alone.
-CALIBRATION = [(48, 1), (64, 2), (96, 3), (56, 4), (80, 5)]
-HELD_OUT = [(60, 6), (72, 7)]
+T = TypeVar("T")
+_IMPORTS = (
+    *("onmt_gradlog.opennmt.commands", "onmt_gradlog.opennmt.config_commands", "torchtest2"),
+    *("onmt_gradlog.eole.launch", "onmt_gradlog.eole.config_commands", "onmt_gradlog.cli.fixing"),
+)
+_corpora: dict[str, Pairs] = {}  # The forks inherit these.
+
+
+class Trial(NamedTuple):
+    """One run, and what its verdict should lead with."""
+
+    program: str
+    fault: str  # Empty for a healthy run.
+    causes: Sequence[str]
+    names: object  # The option or the line that the finding must name, if there is one.
+    train: Callable[[], object]
 
 
 class Outcome(NamedTuple):
-    """The rule of a run's verdict, which is empty without findings, and its first step."""
+    """The leading cause of a run's verdict, and the checks that the peer failed if it ran."""
 
-    rule: str
-    step: int
+    cause: Finding | None
+    peer: list[str] | None
 
 
-def measure(
-    corpus: Sequence[Path], sentences: Sequence[Path] | None, calibrate: bool, only: str
-) -> None:
-    """`sentences` is a second corpus, of real sentences, for some of the healthy cases."""
+def prepare(corpus: Sequence[Path], sentences: Sequence[Path]) -> Mapping[str, Pairs]:
     torch.set_num_threads(1)  # The cases run side by side, in forks of this process.
-    for framework in ("onmt_gradlog.opennmt.commands", "onmt_gradlog.eole.launch"):
-        import_module(framework)
+    for module in _IMPORTS:
+        import_module(module)
+    _corpora.update(words=_pairs(corpus), sentences=_pairs(sentences))
     gc.freeze()  # Otherwise every fork's collector would walk, and so copy, the frameworks.
-    variants = CALIBRATION if calibrate else HELD_OUT
-    pairs = {False: _pairs(corpus), True: _pairs(sentences) if sentences else []}
-    header = ["Set-up", "Trainer", *(f"{size} units, seed {seed}" for size, seed in variants)]
-    for title, listed in (("Faulty runs", FAULTY), ("Healthy runs", HEALTHY)):
-        cases = [case for case in listed if pairs[case.needs_sentences] and only in case.title]
-        jobs = [(case, pairs[case.needs_sentences], *one) for case in cases for one in variants]
-        context = multiprocessing.get_context("fork")
-        with context.Pool(os.cpu_count(), maxtasksperchild=1) as pool:
-            outcomes = iter(pool.starmap(_run, jobs, chunksize=1))
-        rows, right = [], 0
-        for case in cases:
-            rows.append([case.title, case.trainer])
-            for outcome in (next(outcomes) for _ in variants):
-                is_right = outcome.rule in (case.causes or [""])
-                if is_right:
-                    right += 1
-                rows[-1].append(_cell(outcome, is_right))
-        print_table(f"{title}: the verdict is right in {right} of {len(jobs)}", header, rows)
+    return _corpora
+
+
+def in_forks(function: Callable[..., T], jobs: Sequence[object]) -> list[T]:
+    with multiprocessing.get_context("fork").Pool(os.cpu_count(), maxtasksperchild=1) as pool:
+        return pool.map(function, jobs, chunksize=1)
+
+
+@contextmanager
+def in_new_folder(title: str) -> Iterator[None]:
+    """All output goes to a log there. The folder stays if the block fails."""
+    folder = Path(tempfile.mkdtemp())
+    os.chdir(folder)
+    log = os.open("log", os.O_WRONLY | os.O_CREAT)
+    os.dup2(log, sys.stdout.fileno())
+    os.dup2(log, sys.stderr.fileno())
+    try:
+        yield
+    except (Exception, SystemExit) as error:  # A pool would wait for ever after a SystemExit.
+        raise RuntimeError(f"{title} failed; see {folder / 'log'}") from error
+    shutil.rmtree(folder)
+
+
+def measure(half: str, only: str) -> None:
+    trials = [trial for trial in _trials(half) if only in f"{trial.program}: {trial.fault}"]
+    results = list(zip(trials, in_forks(_run, trials), strict=True))
+    for kind, is_faulty in (("Faulty", True), ("Healthy", False)):
+        chosen = [(trial, outcome) for trial, outcome in results if bool(trial.fault) == is_faulty]
+        right = sum(_is_right(*result) for result in chosen)
+        both = [(trial, outcome) for trial, outcome in chosen if outcome.peer is not None]
+        title = (
+            f"{kind} runs: the verdict is right in {right} of {len(chosen)}. Of the {len(both)} "
+            f"that torchtest2 can check, it is right in {sum(_is_right(*one) for one in both)}, "
+            f"and torchtest2 fails {sum(bool(outcome.peer) for _, outcome in both)}."
+        )
+        rows = [_row(*result) for result in chosen]
+        print_table(title, ["Program", "Fault", "Our verdict", "torchtest2 fails"], rows)
+
+
+def _trials(half: str) -> Iterator[Trial]:
+    for train, faults in planted.TUNING if half == "tuning" else planted.UNSEEN:
+        for fault in ["", *faults]:
+            parts = fault.split(" + ") if fault else []
+            causes = [cause for part in parts for cause in planted.FAULTS[part].causes]
+            yield Trial(train.__name__, fault, causes, None, partial(_train_program, train, parts))
+    for case in recipes.TUNING if half == "tuning" else recipes.UNSEEN:
+        program = f"{case.trainer}, {case.model}"
+        yield Trial(
+            program if case.causes else f"{case.trainer}: {case.title}",
+            case.title if case.causes else "",
+            case.causes,
+            case.names,
+            partial(_train_recipe, case),
+        )
+
+
+def _train_program(train: Callable[[Job], None], faults: Sequence[str]) -> None:
+    torch.manual_seed(1)
+    random.seed(1)
+    with suppress(NonFiniteGradient):
+        train(Job(faults, _corpora["words"], _corpora["sentences"]))
+
+
+def _train_recipe(case: recipes.Case) -> None:
+    recipe_runs.train(case, recipe_runs.write_config(case, _corpora))
 
 
 def _pairs(files: Sequence[Path]) -> Pairs:
@@ -67,22 +130,26 @@ def _pairs(files: Sequence[Path]) -> Pairs:
     return [pair for pair in zip(sources, targets, strict=True) if all(map(str.strip, pair))]
 
 
-def _run(case: Case, pairs: Pairs, size: int, seed: int) -> Outcome:
-    folder, terminal = Path(tempfile.mkdtemp()), os.fdopen(os.dup(sys.stderr.fileno()), "w")
-    try:
-        runs.train(case, pairs, folder, size, seed)
-    except (Exception, SystemExit) as error:  # A pool would wait for ever after a SystemExit.
-        raise RuntimeError(f"{case.title} failed; see {folder / 'log'}") from error
-    run = open_run(folder / runs.RUN_FOLDER)
-    causes = [problem.cause for problem in problems(run.findings())]
-    rule, step = (causes[0].rule, causes[0].step) if causes else ("", 0)
-    if rule == "spike" and causes[0].cure and causes[0].cure.kind == "drop_lines":
-        rule = SPIKE_OF_A_LINE
-    print(f"{case.title} ({case.trainer}): {run.verdict()}", file=terminal, flush=True)
-    shutil.rmtree(folder)
-    return Outcome(rule, step)
+def _run(trial: Trial) -> Outcome:
+    terminal = os.fdopen(os.dup(sys.stderr.fileno()), "w")
+    with in_new_folder(f"{trial.program}: {trial.fault}"):
+        trial.train()
+        run, peer = open_run(RUN_FOLDER), Path(PEER_FILE)
+        print(f"{trial.program} ({trial.fault}): {run.verdict()}", file=terminal, flush=True)
+        cause = next((problem.cause for problem in problems(run.findings())), None)
+        return Outcome(cause, json.loads(peer.read_text()) if peer.exists() else None)
 
 
-def _cell(outcome: Outcome, is_right: bool) -> str:
-    text = f"`{outcome.rule}` at {outcome.step}" if outcome.rule else "nothing"
-    return text if is_right else f"**wrong:** {text}"
+def _is_right(trial: Trial, outcome: Outcome) -> bool:
+    cause = outcome.cause
+    if cause is None or not trial.fault:
+        return cause is None and not trial.fault
+    keys = [key.rpartition(".")[2] for key in cause.cure.changes] if cause.cure else []
+    named = [None, cause.name, *keys, *(share.line for share in cause.lines[:1])]
+    return cause.rule in trial.causes and trial.names in named
+
+
+def _row(trial: Trial, outcome: Outcome) -> list[str]:
+    text = f"`{outcome.cause.rule}` at {outcome.cause.step}" if outcome.cause else "no problem"
+    peer = "" if outcome.peer is None else ", ".join(outcome.peer) or "nothing"
+    return [trial.program, trial.fault, text if _is_right(trial, outcome) else f"**{text}**", peer]

@@ -126,12 +126,15 @@ def _squares(gradient: Tensor, axis: int) -> Tensor:
     return by_row.float().norm(dim=1).cpu().double().square()
 
 
+def has_attention_heads(model: nn.Module) -> bool:
+    names = (name for module in model.modules() for name in vars(module))
+    return any(map(_NUMBER_OF_HEADS.fullmatch, names))
+
+
 def require_encoder_with_heads(model: nn.Module) -> None:
     """Only self-attention loses the order by mistake. A mean encoder does so on purpose."""
-    for module in dict(model.named_children()).get("encoder", model).modules():
-        if any(map(_NUMBER_OF_HEADS.fullmatch, vars(module))):
-            return
-    raise DoesNotApply("the model has no encoder with attention heads")
+    if not has_attention_heads(dict(model.named_children()).get("encoder", model)):
+        raise DoesNotApply("the model has no encoder with attention heads")
 
 
 def on_source_order(twin: Twin, micro_batch: MicroBatch) -> OnSourceOrder:

@@ -1,6 +1,6 @@
 """Neutral descriptions of where a model's states can be seen."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
@@ -140,3 +140,12 @@ class Layout:
         if not has_targets:
             keys = [key for key in keys if key.module == ENCODER and not key.is_gradient]
         return keys
+
+
+def parts_of(model: nn.Module) -> Iterator[nn.Module]:
+    """A loop may call these in place of the model, as a `training_step` in Lightning often does."""
+    for child in model.children():
+        if isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield from parts_of(child)
+        elif next(child.parameters(), None) is not None:
+            yield child

@@ -2,7 +2,7 @@
 
 import sys
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
@@ -17,7 +17,7 @@ from ..nmt.trace_folder import trace_to_folder
 from ..nmt.tracing import Request
 from ..report.terminal import check_text
 from ..store.reader import Run, open_run
-from ..util.text import parse_yaml, read_config
+from .frameworks import checked
 
 
 def check(args: Namespace) -> None:
@@ -31,25 +31,6 @@ def check(args: Namespace) -> None:
         print(check_text(run, args.config), flush=True)
         if any(finding.is_problem for finding in run.findings()):
             sys.exit(HAS_PROBLEMS)
-
-
-def is_for_eole(config: str) -> bool:
-    """OpenNMT-py has neither of these keys."""
-    content = parse_yaml(read_config(config), config)
-    return isinstance(content, dict) and not content.keys().isdisjoint({"model", "training"})
-
-
-@contextmanager
-def checked(config: str, flags: Sequence[str] = (), output: str | None = None) -> Iterator[Run]:
-    """The record of a config's checks. Without `output`, it lasts as long as the block."""
-    if is_for_eole(config):
-        from ..eole.check_config import check as check_config
-    else:
-        from ..opennmt.check_config import check as check_config
-    with TemporaryDirectory() as scratch:
-        folder = output or f"{scratch}/run"
-        check_config(["-config", config, *flags], folder, scratch)
-        yield open_run(folder)
 
 
 @contextmanager

@@ -70,7 +70,7 @@ def score(args: Namespace) -> None:
             )
             if is_writer and args.cleaned:
                 cleaning = Cleaning(args.cleaned, args.drop, corpora, inputs)
-                files.callback(cleaning.ranking.close)
+                files.callback(cleaning.evidence.close)
                 if args.output and Path(args.output).resolve() in map(Path.resolve, cleaning.paths):
                     raise UsageError(f"-output: -cleaned also writes {args.output}; name another")
             if is_writer and args.output:
@@ -83,7 +83,7 @@ def score(args: Namespace) -> None:
             if table:
                 table.write(table_row(_cells(row, scorer.columns)))
             if cleaning:
-                cleaning.ranking.add(row)
+                cleaning.evidence.add(row, pair)
         names = [corpus.name for corpus in corpora]
         noise = scorer.noise.results(ranks, names) if scorer.noise else None
         if is_writer and not summary.totals:
@@ -100,10 +100,10 @@ def _check_score_flags(args: Namespace) -> None:
         args.explain_src and args.explain_tgt
     ):
         raise UsageError("influence needs both -explain_src and -explain_tgt")
-    if (args.drop is None) != (args.cleaned is None):
-        raise UsageError("cleaning needs both -drop SHARE and -cleaned DIR")
+    if args.drop is not None and not args.cleaned:
+        raise UsageError("-drop needs -cleaned DIR, the folder for the cleaned files")
     if not (args.output or args.cleaned):
-        raise UsageError("give -output for the table of scores, or -drop and -cleaned")
+        raise UsageError("give -output for the table of scores, or -cleaned for a clean corpus")
 
 
 def _wanted(args: Namespace, loaded: Loaded) -> Wanted:

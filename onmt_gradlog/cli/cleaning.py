@@ -1,4 +1,4 @@
-"""`score -drop SHARE -cleaned DIR`: writes each corpus without its worst lines."""
+"""`score -cleaned DIR`: writes each corpus without the lines that are shown to be bad."""
 
 import os
 from collections import Counter
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ..analysis.examples import Corpus
-from ..analysis.line_ranking import DroppedLine, LineRanking
+from ..analysis.line_evidence import DroppedLine, LineEvidence
 from ..errors import UsageError
 from ..store.output_folder import refuse_foreign_files, replacing_together
 from ..util.messages import printable
@@ -23,12 +23,12 @@ class Cleaning:
     """It checks its folder when it is made, so that no long job is scored for nothing."""
 
     def __init__(
-        self, folder: str, share: float, corpora: Sequence[Corpus], protected: Sequence[str]
+        self, folder: str, share: float | None, corpora: Sequence[Corpus], protected: Sequence[str]
     ) -> None:
         """`protected` holds the files that must not be written over."""
-        self.ranking = LineRanking()
+        self.evidence = LineEvidence()
         self._folder = Path(folder)
-        self._share = share
+        self._share = 1 if share is None else share
         self._corpora = corpora
         for _, path in (output for corpus in corpora for output in _outputs(corpus)):
             next(read_lines(path), None)
@@ -49,7 +49,7 @@ class Cleaning:
 
     def write(self) -> str:
         """Returns what to tell the user. No file gets its name until all of them are complete."""
-        self.ranking.choose(round(self._share * self.ranking.lines))
+        self.evidence.choose(round(self._share * self.evidence.lines))
         reasons: Counter[str] = Counter()
         with (
             writing("-cleaned", self._folder, self._folder),
@@ -60,19 +60,24 @@ class Cleaning:
             for corpus in self._corpora:
                 for name, path in _outputs(corpus):
                     with open(staging / name, "wb") as copy:
-                        _copy_without(path, self.ranking.dropped(corpus.name), copy)
+                        _copy_without(path, self.evidence.dropped(corpus.name), copy)
                 reasons.update(self._list_dropped(corpus, table))
-        why = ", ".join(f"{count:,} for {reason!r}" for reason, count in reasons.most_common())
+        why = ", ".join(f"{count:,} because {reason}" for reason, count in reasons.most_common())
+        caveats = ""
+        if spared := self.evidence.bad_lines - reasons.total():
+            caveats += f"-drop has kept {spared:,} more that look bad.\n"
+        if not self.evidence.is_model_strong:
+            caveats += "The model is too weak to find wrong pairs, so only the text was judged.\n"
         return printable(
-            f"Dropped {reasons.total():,} of {self.ranking.lines:,} lines{why and ': '}{why}.\n"
-            f"Wrote the other lines to {self._folder}. {self._folder / DROPPED} lists the dropped "
-            "ones."
+            f"Dropped {reasons.total():,} of {self.evidence.lines:,} lines{why and ': '}{why}.\n"
+            f"{caveats}Wrote the other lines to {self._folder}. {self._folder / DROPPED} lists the "
+            "dropped ones."
         )
 
     def _list_dropped(self, corpus: Corpus, table: BinaryIO) -> Iterator[str]:
         """Yields the reason of each line that it writes."""
         pairs = corpus.pairs()
-        for line, reason in self.ranking.dropped(corpus.name):
+        for line, reason in self.evidence.dropped(corpus.name):
             _, source, target = next(pair for pair in pairs if pair.line == line)
             cells = (corpus.name, str(line), reason, source, target or "")
             table.write(table_row([text_cell(cell) for cell in cells]))

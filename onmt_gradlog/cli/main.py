@@ -100,6 +100,12 @@ def _parser() -> argparse.ArgumentParser:
     flag("corpus", _CORPUS, default="", metavar="NAME")
     flag("device", _DEVICE, default="cpu")
 
+    flag = command("fix", "fixing", "write a config with the cures of its problems applied")
+    flag("config", "an OpenNMT-py or Eole config", required=True)
+    flag("output", "the new config; new data files go beside it", required=True)
+    flag("run", "a run whose findings count too (default: the config's own)", metavar="RUN")
+    flag("try", "train both configs for so long, and drop what harms", type=int, metavar="STEPS")
+
     flag = command("show", "runs", "summarise a run, or compare several, in the terminal", "+")
     flag("parameters", "also list single parameters and groups", action="store_true")
     flag("states", "also list the statistics of the hidden states", action="store_true")
@@ -142,8 +148,8 @@ def _parser() -> argparse.ArgumentParser:
     flag("config", "in place of -src and -tgt: score each training corpus of this config")
     flag("output", "the tab-separated table of scores to write")
     flag("source_gain", "add how much worse each line is with a wrong source", action="store_true")
-    flag("drop", "the share of lines to remove, such as 0.1", type=_share, metavar="SHARE")
-    flag("cleaned", "the folder for the other lines, and for dropped.tsv", metavar="DIR")
+    flag("drop", "the largest share to remove, such as 0.1", type=_share, metavar="SHARE")
+    flag("cleaned", "a folder for the corpus without its bad lines", metavar="DIR")
     flag("grad_norm", "add each line's gradient norm, and the noise scale", action="store_true")
     flag("explain_src", "the sources of wrong translations; finds the lines that taught them")
     flag("explain_tgt", "the wrong translations")

@@ -1,5 +1,7 @@
 """`onmt-train-gradlog` and `eole-train-gradlog`"""
 
+import sys
+
 from ..errors import exit_on_error
 from . import hide_opennmt_deprecations
 
@@ -16,4 +18,4 @@ def main_for_eole() -> None:
     with exit_on_error("eole-train-gradlog"):
         from ..eole.launch import train
 
-        train()
+        train(sys.argv[1:])

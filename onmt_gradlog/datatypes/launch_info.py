@@ -16,7 +16,9 @@ class LaunchInfo(TypedDict, total=False):
     """What a launch says of itself. A damaged or older file may lack any of these keys."""
 
     command: str
-    framework: str  # Format 1 lacks this.
+    framework: str
+    config_file: str
+    # Format 1 lacks this.
     started: str
     versions: dict[str, str]
     options: dict[str, object]  # Ours.

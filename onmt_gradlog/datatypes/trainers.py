@@ -53,6 +53,7 @@ class TrainerInfo:
     places: Mapping[str, str] = field(default_factory=dict)
     # The options that draw each starting weight by the size of its layer.
     scaled_weights: Mapping[str, object] = field(default_factory=dict)
+    config_file: str = ""
 
     def value(self, option: str) -> object:
         """An option may go by the last part of its name, so that Eole's nested ones count too."""

@@ -1,16 +1,19 @@
 """What to try, in the trainer's own words and with the values that are in force."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import cast
 
 from ..datatypes.findings import Cure
 from ..datatypes.trainers import TrainerInfo
 from ..util.messages import listed, shown_value
 
+USUAL_RATIO = 0.001  # Of one update to the weights, in a run that learns well.
+
 
 class Advice:
-    """Each method for a cure returns a clause, such as "lower learning_rate from 1"."""
+    """Makes cures: one change each, by the keys that really bring it about."""
 
     def __init__(self, trainer: TrainerInfo) -> None:
         self._terms = trainer.terms
@@ -55,9 +58,7 @@ class Advice:
         warm_up = self.number("warmup_steps")
         if not 0 < warm_up <= 0.5 * steps:
             warm_up = min(4000, max(1, 0.4 * steps))
-        # This gives the usual peaks: 0.0009 for 512 units, and 0.004 for 64.
-        peak = 0.1 * width**-0.75
-        rate = float(f"{peak * math.sqrt(width * warm_up):.2g}")
+        rate = float(f"{self._suited_peak() * math.sqrt(width * warm_up):.2g}")
         return {"decay_method": "noam", "warmup_steps": round(warm_up), "learning_rate": rate}
 
     def _width(self) -> float:
@@ -76,19 +77,83 @@ class Advice:
         }
         return ", ".join(f"{key}: {shown_value(v)}" for key, v in values.items() if v is not None)
 
-    def lower_rate(self) -> str:
-        return self.change("lower", self._terms.learning_rate)
+    def lower_rate(self) -> Cure:
+        rate, terms = self.number(self._terms.learning_rate), self._terms
+        if not rate:
+            return Cure.manual(f"lower {terms.learning_rate} to a tenth")
+        if self._takes_noam():
+            schedule = self.noam_schedule()
+            suited = (
+                cast(float, schedule["learning_rate"]) if self._has_noam() else self._suited_peak()
+            )
+            if suited < rate / 2:
+                return self._for_optimizer(schedule)
+        usual = self.usual_rate()
+        return self._with_rate(min(rate / 4, usual) if usual < 1 else min(rate / 10, usual))
 
-    def higher_rate(self) -> str:
-        return self.change("raise", self._terms.learning_rate)
+    def higher_rate(self, factor: float) -> Cure:
+        """`factor` is how many times larger the updates could be, as measured."""
+        rate = self.number(self._terms.learning_rate)
+        if not rate:
+            return Cure.manual(f"make {self._terms.learning_rate} {factor:,.0f} times as large")
+        if self._takes_noam() and self._has_noam():
+            return self._for_optimizer(self.noam_schedule())
+        return self._with_rate(max(3 * rate, min(rate * factor, self.usual_rate())))
 
-    def smaller_steps(self) -> str:
-        clipping, warm_up = self._terms.clipping, self._terms.warm_up
-        harder = self.change("lower", clipping) if self.value(clipping) else f"set {clipping}"
-        slower = self.change("raise", warm_up) if self.value(warm_up) else "add a warm-up"
-        return f"{self.lower_rate()}, {harder}, or {slower}"
-
-    def smaller_weights(self) -> str:
+    def smaller_weights(self) -> Cure:
         if self.number(self._terms.initialization) > 0.1:
-            return f"{self.change('lower', self._terms.initialization)} toward 0.1"
-        return f"start from smaller weights, or {self.lower_rate()}"
+            return self.setting("", param_init=0.1)
+        return Cure.manual("start from smaller weights, such as the defaults of torch's layers")
+
+    def resuming_before(self, step: int, cure: Cure) -> Cure:
+        """The same cure for a run that is to go on from a checkpoint of that step or an earlier."""
+        interval = int(self.number("save_checkpoint_steps"))
+        saved = step - step % interval if interval else 0
+        if not self._terms.translates:
+            start = (
+                "Start again, or load only the weights from before that step, since a saved "
+                "optimizer brings back its old rate."
+            )
+            return replace(cure, text=f"{start} {cure.text}")
+        if not saved or self.number("keep_checkpoint") > 0 or not cure.changes:
+            return replace(cure, text=f"Start again. {cure.text}")
+        if self._trainer.framework == "Eole":
+            checkpoint = f"{str(self.value('model_path')).rstrip('/')}/step_{saved}"
+        else:
+            checkpoint = f"{self.value('save_model')}_step_{saved}.pt"
+        keys = {**cure.changes, **self.with_new_optimizer(is_same_kind=True).changes}
+        return Cure.setting({self._trainer.key("train_from"): checkpoint, **keys})
+
+    def _with_rate(self, rate: float) -> Cure:
+        return self._for_optimizer({self._terms.learning_rate: float(f"{rate:.1g}")})
+
+    def _for_optimizer(self, options: Mapping[str, object]) -> Cure:
+        if self.value("train_from") and self.value("reset_optim") in ("none", "states"):
+            options = {**options, **self.with_new_optimizer(is_same_kind=True).changes}
+        return self.setting("", **options)
+
+    def usual_rate(self) -> float:
+        optimizer = str(self.value(self._terms.optimizer)).lower()
+        if "adadelta" in optimizer or (optimizer == "sgd" and self._terms.translates):
+            return 1
+        return 0.1 if optimizer in ("sgd", "adagrad") else 0.001
+
+    def _takes_noam(self) -> bool:
+        is_adam = "adam" in str(self.value(self._terms.optimizer))
+        return (
+            self._terms.translates
+            and is_adam
+            and (self._trainer.is_transformer or self._has_noam())
+        )
+
+    def _has_noam(self) -> bool:
+        return "noam" in str(self.value("decay_method"))
+
+    def _suited_peak(self) -> float:
+        """This gives the usual peaks of a warm-up: 0.0009 for 512 units, and 0.004 for 64."""
+        return float(0.1 * self._width() ** -0.75)
+
+
+def as_clause(cure: Cure) -> str:
+    """For a cure that stands under a condition."""
+    return cure.text[0].lower() + cure.text[1:].removesuffix(".")

@@ -29,6 +29,7 @@ class Diagnosis:
         self._rules = [rule(run) for rule in RULES if rule.name not in ignored]
         self._with_memory = [r for r in self._rules if type(r).remember is not Rule.remember]
         self._with_wishes = [r for r in self._rules if type(r).wants is not Rule.wants]
+        self._planning = [r for r in self._rules if type(r).wants_next is not Rule.wants_next]
         self._missing: dict[FactName, Missing] = {}
         self._known: set[FactName] = set()
 
@@ -45,6 +46,9 @@ class Diagnosis:
         for rule in self._with_wishes:
             self._attempt(rule, lambda rule: answers.append(rule.wants(fact, row)), is_last=False)
         return any(answers)
+
+    def wants_next(self, fact: FactName) -> bool:
+        return any(rule.wants_next(fact) for rule in self._planning)
 
     def judge(self, step: int, found: Iterable[object]) -> list[Finding]:
         """Returns the findings that are new."""
@@ -65,7 +69,7 @@ class Diagnosis:
         for rule in self._rules:
             if rule.repeats == "never" and self.run.problem(rule.name):
                 continue
-            has_needs = all(map(known.__contains__, rule.needs))
+            has_needs = bool(rule.needs) and all(map(known.__contains__, rule.needs))
             if has_needs:
                 rule.samples += 1
             if has_needs or not known.isdisjoint(rule.events):

@@ -127,6 +127,10 @@ class Rule:
         """Whether this step should supply a fact that is costly. It is asked before the update."""
         return False
 
+    def wants_next(self, fact: FactName) -> bool:
+        """The same for a fact whose hooks must be in place before the next forward pass."""
+        return False
+
     def remember(self, row: StepRow) -> None:
         """Takes in each step that made an update. A resume calls it for the recorded steps too."""
 

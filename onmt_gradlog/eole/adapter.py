@@ -65,9 +65,17 @@ def source(command: str, config: Any) -> TrainerInfo:
         for key in ("path_src", "path_tgt", "transforms", "weight"):
             known[f"data.{name}.{key}"] = getattr(corpus, key, None)
     versions, idle = {"Eole": RELEASE, "torch": str(torch.__version__)}, ["*.attn.linear_cover.*"]
+    config_file = str(getattr(config, "_config_file", None) or "") if command == "train" else ""
     xavier = {"param_init_method": "xavier_uniform"}
     trainer = TrainerInfo(
-        command, "Eole", versions, known, never_used=idle, places=places, scaled_weights=xavier
+        command,
+        "Eole",
+        versions,
+        known,
+        never_used=idle,
+        places=places,
+        scaled_weights=xavier,
+        config_file=config_file,
     )
     return with_option_names(trainer)
 

@@ -1,8 +1,7 @@
 """Runs Eole's own `train`, with our trainer in each of its processes."""
 
-import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib import import_module
@@ -30,12 +29,12 @@ from .trainer import adopt
 PROGRAM = "eole-train-gradlog"
 
 
-def train() -> None:
+def train(argv: Sequence[str]) -> None:
     try:
         stock = import_module("eole.bin.run.train")
     except ImportError as error:
         raise MissingFramework(f"Eole's own commands cannot be imported ({error})") from error
-    parsed = parse(sys.argv[1:], PROGRAM)
+    parsed = parse(argv, PROGRAM)
     config, options, _, keys_in_file = parsed
     _speak_through_eole(config)
     check_model_folder("model_path", config.training.model_path)

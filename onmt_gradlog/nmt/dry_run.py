@@ -86,9 +86,8 @@ class DryRun(Preflight):
     @contextmanager
     def running(self) -> Iterator[None]:
         """The framework's training belongs inside. However that ends, the folder has a record."""
-        logging.disable(logging.CRITICAL)
         try:
-            with redirect_stdout(StringIO()):
+            with silenced():
                 yield
         except NonFiniteGradient:
             pass  # Its finding is in the record.
@@ -99,8 +98,6 @@ class DryRun(Preflight):
                 self._record_without_steps(CannotRun("this computer has too little memory"))
             elif not self.is_recorded:
                 self._record_without_steps(error)
-        finally:
-            logging.disable(logging.NOTSET)
 
     def _usual_length(self) -> int:
         """0 if there is no sample of the lines."""
@@ -136,6 +133,17 @@ class DryRun(Preflight):
         judging.notice(0, *self.facts, *([EndOfRun(error)] if is_crash else []))
         judging.store_outcomes()
         destination.close()
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """The frameworks log screens of text, which would bury what we have to say."""
+    logging.disable(logging.CRITICAL)
+    try:
+        with redirect_stdout(StringIO()):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def _require_memory(empty_model: Callable[[], nn.Module]) -> None:

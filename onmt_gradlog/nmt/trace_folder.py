@@ -105,7 +105,7 @@ def _write_step(
         if place.is_last and not any(map(_has_bad_values, facts)):
             facts += tracer.facts()
         # A converted model has the defaults of these options, and was not trained with them.
-        if request.is_check and loaded.trainer.corpora and loaded.step:
+        if request.is_check and loaded.step:
             judging.notice(0, *option_facts(loaded.trainer, loaded.rates))
         judging.notice(loaded.step, *facts)
         judging.store_outcomes()

@@ -29,7 +29,7 @@ _FILTER_KEYS = {f"filtertoolong.{side}_seq_length": f"{side}_seq_length" for sid
 
 
 def as_given(command: str, opt: Namespace) -> TrainerInfo:
-    return _described(command, _known(opt))
+    return _described(command, _known(opt), opt)
 
 
 def of_trainer(trainer: Any, opt: Namespace) -> TrainerInfo:
@@ -41,7 +41,7 @@ def of_trainer(trainer: Any, opt: Namespace) -> TrainerInfo:
         if opt.reset_optim in ("none", "states"):
             saved = loading.read(opt.train_from)["opt"] if model_opt is opt else model_opt
             config |= {key: getattr(saved, key) for key in OPTIMIZER_KEYS if hasattr(saved, key)}
-    return _described("train", config)
+    return _described("train", config, opt)
 
 
 def kept_by_checkpoint(
@@ -57,11 +57,12 @@ def kept_by_checkpoint(
     return kept
 
 
-def _described(command: str, config: dict[str, object]) -> TrainerInfo:
+def _described(command: str, config: dict[str, object], opt: Namespace) -> TrainerInfo:
     # OpenNMT builds these for `copy_attn`, `coverage_attn` and ggnn, and leaves them idle.
     idle = ["decoder.copy_attn.linear_out.*", "decoder.attn.linear_cover.*"]
     if config.get("encoder_type") == "ggnn":
         idle += ["encoder.in_*", "encoder.out_*", "encoder.embed.*"]
+    config_file = str(getattr(opt, "config", None) or "") if command == "train" else ""
     glorot = {"param_init": 0, "param_init_glorot": True}
     trainer = TrainerInfo(
         command,
@@ -71,6 +72,7 @@ def _described(command: str, config: dict[str, object]) -> TrainerInfo:
         never_used=idle,
         places=_FILTER_KEYS,
         scaled_weights=glorot,
+        config_file=config_file,
     )
     return with_option_names(trainer)
 

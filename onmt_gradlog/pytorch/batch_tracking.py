@@ -1,6 +1,6 @@
 """Follows the batches whose rows a loop has named, from their forward pass to the step."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import repeat
@@ -8,6 +8,7 @@ from itertools import repeat
 import torch
 from torch import Tensor, nn
 
+from ..capture.layout import parts_of
 from ..capture.packed_tensors import PackedTensors
 from ..capture.real_graph import RealGraph
 from ..datatypes.states import Origin
@@ -41,7 +42,7 @@ class BatchTracker:
         self._failure = why_no_hooks
         if recorder.parameters.is_sharded:
             self._failure = why_no_hooks or "the weights are sharded"
-        self._modules = [model, *_parts(model)]
+        self._modules = [model, *parts_of(model)]
         self._may_be_time_first = any(
             getattr(module, "batch_first", True) is False for module in model.modules()
         )
@@ -157,12 +158,3 @@ class BatchTracker:
             inputs = [given for call in batch.calls for given in call.row_inputs()]
             with suppress(CannotRun):  # The check then asks the batch, which says why.
                 self._recorder.wiring.look(self._graph, batch.predictions(inputs, self._results))
-
-
-def _parts(model: nn.Module) -> Iterator[nn.Module]:
-    """A loop may call these in place of the model, as a `training_step` in Lightning often does."""
-    for child in model.children():
-        if isinstance(child, nn.ModuleList | nn.ModuleDict):
-            yield from _parts(child)
-        elif next(child.parameters(), None) is not None:
-            yield child

@@ -2,6 +2,7 @@
 
 import math
 import os
+import shlex
 from collections.abc import Sequence
 
 import numpy as np
@@ -62,6 +63,30 @@ def _data(member: Member) -> str:
 
 def _date(member: Member) -> str:
     return str(member.info.get("started", ""))[:10]
+
+
+def can_be_fixed(member: Member) -> bool:
+    """Whether `fix` has something to apply."""
+    causes = [problem.cause for problem in member.problems]
+    has_keys = any(cause.cure and cause.cure.kind in ("set", "drop_lines") for cause in causes)
+    has_repair = any(
+        c.rule in ("not_shuffled", "misaligned") or c.numbers.get("needs_new_vocabulary")
+        for c in causes
+    )
+    return member.info.get("framework") in ("OpenNMT-py", "Eole") and (has_keys or has_repair)
+
+
+def fix_command(config: str, *flags: str) -> str:
+    output = f"{os.path.splitext(config)[0]}_fixed.yaml"
+    return shlex.join(["onmt-gradlog", "fix", "-config", config, "-output", output, *flags])
+
+
+def fix_of_run(member: Member) -> str:
+    """The command to paste, or nothing."""
+    config = member.info.get("config_file")
+    return (
+        fix_command(config, "-run", str(member.run.path)) if config and can_be_fixed(member) else ""
+    )
 
 
 def stop(member: Member) -> str:

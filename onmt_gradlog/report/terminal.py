@@ -30,15 +30,17 @@ def check_text(run: Run, config: str | None) -> str:
     """What `check` prints."""
     member = Comparison.of([run]).members[0]
     blocks = [verdict_text(member), _findings(member), _checks(member)]
+    if config and overview.can_be_fixed(member):
+        blocks.append(f"To apply the cures, run:\n  {overview.fix_command(config)}")
     return printable("\n\n".join(filter(None, blocks)))
 
 
 def finding_text(finding: Finding) -> str:
-    return f"{_heading(finding)}\n{_wrapped(finding.message, indent=4)}"
+    return f"{_heading(finding)}\n{wrapped(finding.message, indent=4)}"
 
 
 def verdict_text(member: Member) -> str:
-    return _wrapped(f"{member.run.verdict()} {overview.stop(member)}")
+    return wrapped(f"{member.run.verdict()} {overview.stop(member)}")
 
 
 def _of_one(runs: Comparison, member: Member, levels: dict[str, str], states: bool) -> list[str]:
@@ -46,6 +48,9 @@ def _of_one(runs: Comparison, member: Member, levels: dict[str, str], states: bo
     blocks = [
         verdict_text(member),
         _findings(member),
+        f"To apply the cures, run:\n  {command}"
+        if (command := overview.fix_of_run(member))
+        else "",
         _checks(member),
         "\n".join(f"{label + ':':<15}{text}" for label, text in facts.items()),
         _table("Checkpoints", overview.checkpoints(member)),
@@ -64,10 +69,10 @@ def _of_one(runs: Comparison, member: Member, levels: dict[str, str], states: bo
 
 def _of_several(runs: Comparison, levels: dict[str, str]) -> list[str]:
     differences = runs.differences().apply(lambda column: column.map(partial(fitted, limit=40)))
-    blocks = [_wrapped(ranking.verdict(runs)), _wrapped(ranking.different_data(runs))]
+    blocks = [wrapped(ranking.verdict(runs)), wrapped(ranking.different_data(runs))]
     for member in runs.members:
         if member.findings:
-            blocks += [_wrapped(f"{member.label}: {member.run.verdict()}"), _findings(member)]
+            blocks += [wrapped(f"{member.label}: {member.run.verdict()}"), _findings(member)]
     blocks.append(_table("Options that differ", differences) or "No recorded option differs.")
     blocks.append(_table("Results", ranking.results(runs)))
     for title, level in levels.items():
@@ -96,7 +101,7 @@ def _briefly(title: str, findings: Sequence[Finding]) -> list[str]:
     for finding in findings[:_MOST_LISTED]:
         lines.append(f"      {_heading(finding)}")
         if finding.lines or not finding.summary:  # Else its title says enough.
-            lines.append(_wrapped(finding.summary or finding.message, indent=8))
+            lines.append(wrapped(finding.summary or finding.message, indent=8))
     if len(findings) > _MOST_LISTED:
         lines.append(f"      and {len(findings) - _MOST_LISTED:,} more, which run.findings() lists")
     return lines
@@ -105,7 +110,7 @@ def _briefly(title: str, findings: Sequence[Finding]) -> list[str]:
 def _checks(member: Member) -> str:
     reasons = rules_by_reason(member.checks, only_important=True) if member.checks else {}
     lines = [
-        _wrapped(f"{', '.join(rules)}: {reason}", indent=2) for reason, rules in reasons.items()
+        wrapped(f"{', '.join(rules)}: {reason}", indent=2) for reason, rules in reasons.items()
     ]
     return "\n".join(["Not checked", *lines]) if lines else ""
 
@@ -116,7 +121,7 @@ def _heading(finding: Finding) -> str:
     return f"{kind}{title_of(finding)} ({finding.rule}{when}: {finding.name})"
 
 
-def _wrapped(text: str, indent: int = 0) -> str:
+def wrapped(text: str, indent: int = 0) -> str:
     """A path is never broken, so that it can be copied."""
     wrapper = textwrap.TextWrapper(_WIDTH - indent, break_long_words=False, break_on_hyphens=False)
     lines = "\n".join(map(wrapper.fill, printable(text).split("\n")))

@@ -33,6 +33,7 @@ def describe(
         "versions": {"onmt-gradlog": __version__, **trainer.versions},
         "options": mapping_for_json(vars(options)) if options else {},
         "config": mapping_for_json(config),
+        "config_file": trainer.config_file,
         "parameters": parameters,
         "terms": mapping_for_json(vars(trainer.terms)),
     }

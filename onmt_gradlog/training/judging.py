@@ -66,6 +66,12 @@ class Judging:
             self._boundary.attempt("the rules", lambda: answer.append(diagnosis.wants(fact, row)))
         return any(answer)
 
+    def wants_next(self, fact: type) -> bool:
+        answer: list[bool] = []
+        if diagnosis := self._diagnosis:
+            self._boundary.attempt("the rules", lambda: answer.append(diagnosis.wants_next(fact)))
+        return any(answer)
+
     def after_step(self, row: StepRow, *facts: object) -> None:
         self._steps += 1
         self.notice(row.step, row, *facts)

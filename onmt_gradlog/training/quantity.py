@@ -38,6 +38,7 @@ class Setup:
     is_wanted: Callable[[type, StepRow], bool] = lambda fact, row: False
     ranks: Ranks = field(default_factory=Ranks)
     why_no_hooks: str = ""  # If we must leave the model's modules alone, as when it is compiled.
+    is_wanted_next: Callable[[type], bool] = lambda fact: False
 
     @property
     def experiments(self) -> Experiments:

@@ -38,6 +38,7 @@ from .guard import Guard
 from .judging import Judging
 from .measuring import Measuring
 from .quantities import QUANTITIES
+from .quantities.validation_passes import ValidationPasses
 from .quantities.wiring_check import WiringCheck
 from .quantity import Passes, Quantity, Setup
 from .schedule import Schedule
@@ -74,12 +75,21 @@ class Recorder:
         if not selected.names:
             logger.warning("gradlog_exclude leaves no parameter: only groups are recorded")
         self.setup = Setup(
-            options, parameters, selected, self.schedule, self._judging.wants, ranks, why_no_hooks
+            options,
+            parameters,
+            selected,
+            self.schedule,
+            self._judging.wants,
+            ranks,
+            why_no_hooks,
+            self._judging.wants_next,
         )
         for quantity in QUANTITIES:
             self.add(quantity(self.setup))
         self._wiring = WiringCheck(self.setup)
         self.add(self._wiring)
+        self._validation_passes = ValidationPasses(self.setup)
+        self.add(self._validation_passes)
         self._tools = StepTools(
             parameters,
             ranks,
@@ -154,7 +164,7 @@ class Recorder:
 
     def validated(self, step: int, metrics: Mapping[str, float]) -> None:
         self.write("validation", lambda writer: writer.write_validation(step, metrics))
-        self.notice(step, Validation(metrics))
+        self.notice(step, Validation(metrics), *self._passes_of_validation(is_certain=True))
         self._judging.store_outcomes()
 
     def write(self, what: str, action: Callable[[RunWriter], object]) -> None:
@@ -176,12 +186,19 @@ class Recorder:
         rows: list[Suspect] = []
         if error:
             self.boundary.attempt("the batch of the crash", lambda: rows.extend(batch()))
+        self.notice(next_step - 1, *self._passes_of_validation(is_certain=False))
         self.notice(next_step, EndOfRun(error, rows))
         self._judging.store_outcomes()
         for quantity in self._measuring.quantities:
             self.boundary.attempt(quantity.name, quantity.close)
         self.sync()
         self.boundary.attempt("the end of the run", self._destination.close)
+
+    def _passes_of_validation(self, is_certain: bool) -> list[object]:
+        found: list[object] = []
+        check = self._validation_passes
+        self.boundary.attempt(check.name, lambda: found.extend(check.take(is_certain)))
+        return found
 
     def _follow_parameters(self) -> None:
         if self.parameters.refresh():

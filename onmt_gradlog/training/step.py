@@ -15,6 +15,7 @@ from ..capture.parameters import Parameters
 from ..datatypes.rows import StepRow
 from ..diagnose.evidence import Evidence
 from ..diagnose.facts import Action, Alarm, Fault, GradientNorms, Loss, Missing, NonFiniteStep
+from ..diagnose.loop_facts import GradientUse
 from ..edits.pipeline import Pipeline
 from ..errors import NonFiniteGradient
 from ..measure.summaries import Norms
@@ -240,6 +241,9 @@ class Step:
             loss = Loss(row.loss) if math.isfinite(row.loss) else no_loss
             norms = GradientNorms(self.norms, row.grad_norm)
             tools.judging.after_step(row, loss, norms, *context.observations)
+        elif not self.norms:  # There is no gradient to judge, but the reason may be known.
+            uses = [fact for fact in context.observations if isinstance(fact, GradientUse)]
+            tools.judging.notice(row.step, *uses)
         overview = {name: getattr(row, name) for name in _OVERVIEW} | context.overview
         if self._passes.is_scaled:
             overview["loss_scale"] = row.loss_scale

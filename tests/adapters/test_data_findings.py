@@ -56,7 +56,7 @@ def test_unknown_tokens(project, keys, spoil, share, example, cause):
 
 def test_a_target_that_copies_its_source(project, keys):
     use_spelled_pairs(project, [(source, source) for source, _ in spelled_pairs(300)])
-    project.write("vocab.tgt", project.read("vocab.src"))
+    project.write("vocab.tgt", project.read("vocab.src") + project.read("vocab.tgt"))
     project.train(**keys, train_steps=5)
     assert list(causes(project)) == ["target_copies_source"]
 

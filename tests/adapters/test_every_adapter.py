@@ -268,14 +268,20 @@ def test_every_origin_points_at_the_text_that_was_trained(project, workers, rank
     assert {corpus for corpus, _ in seen} == set(pairs)
 
 
-def tagged(source_tag):
-    files = {"path_src": "train.src", "path_tgt": "train.tgt", "transforms": ["prefix", "suffix"]}
+def tagged(project, source_tag):
+    # Eole's tags need a tokeniser before them.
+    transforms = [*project.FILTER["transforms"][:-1], "prefix", "suffix"]
+    files = {"path_src": "train.src", "path_tgt": "train.tgt", "transforms": transforms}
     return files | {
         "src_prefix": source_tag,
         "tgt_prefix": "A",
         "src_suffix": "j",
         "tgt_suffix": "J",
     }
+
+
+def tokeniser(project):
+    return {"transforms_configs": project.FILTER.get("transforms_configs")}
 
 
 # Eole's suffix transform crashes unless some corpus has no suffix.
@@ -286,7 +292,12 @@ UNTAGGED["valid"] |= {"src_suffix": "", "tgt_suffix": ""}
 def test_a_models_tags_are_added_once(project):
     project.write("probe.src", "b c\na b c j\n")
     project.write("probe.tgt", "B C\nA B C J\n")
-    project.train(data={"one": tagged("a"), **UNTAGGED}, log_hidden_states=True, **PROBES)
+    project.train(
+        data={"one": tagged(project, "a"), **UNTAGGED},
+        **tokeniser(project),
+        log_hidden_states=True,
+        **PROBES,
+    )
     lines = project.lines("probe")
     for sentences in (trace(project.path(), *lines).sentences, project.run().sentences(1, "probe")):
         assert [sentence.text for sentence in sentences] == ["a b c j => A B C J </s>"] * 2
@@ -295,8 +306,8 @@ def test_a_models_tags_are_added_once(project):
 
 
 def test_where_the_corpora_have_different_tags_the_user_is_asked(project):
-    data = {"one": tagged("a"), "two": tagged("e"), **UNTAGGED}
-    project.train(data=data)
+    data = {"one": tagged(project, "a"), "two": tagged(project, "e"), **UNTAGGED}
+    project.train(data=data, **tokeniser(project))
 
     def source(line, **keys):
         return " ".join(trace(project.path(), [line], **keys).sentences[0].src)
@@ -309,7 +320,7 @@ def test_where_the_corpora_have_different_tags_the_user_is_asked(project):
     words = ["trace", "-model", project.path(), "-src", "probe.src", "-output", "out"]
     assert project.command(*words, expect=2).lines("with -corpus: one, two")
     project.command(*words, "-corpus", "one")
-    keys = {"data": data, "log_hidden_states": True, **PROBES}
+    keys = {"data": data, "log_hidden_states": True, **PROBES, **tokeniser(project)}
     assert project.train(expect=2, **keys).lines("with gradlog_probe_corpus")
     project.train(gradlog_probe_corpus="two", **keys)
     assert project.run().sentences(1, "probe")[0].src[0] == "e"

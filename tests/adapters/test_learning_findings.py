@@ -42,12 +42,13 @@ def test_a_transformers_rate_that_is_too_high(project, rate, is_too_high):
     ("keys", "words"),
     [
         ({"learning_rate": 1e-6, "train_steps": 102}, ["is too low", "learning_rate: 1e-06"]),
-        ({"start_decay_steps": 5, "decay_steps": 1, "train_steps": 45}, ["decay_steps: 1"]),
+        ({"start_decay_steps": 5, "decay_steps": 1, "train_steps": 45}, ["start_decay_steps: 22"]),
     ],
     ids=["low", "decayed"],
 )
 def test_a_rate_that_is_too_low_is_named_with_its_keys(project, keys, words):
-    project.train(**project.LEARNERS["rnn"] | keys, log_gradients=True)
+    ignored = {"gradlog_ignore": "bad_schedule"}  # It would see the decay before the first step.
+    project.train(**project.LEARNERS["rnn"] | keys, log_gradients=True, **ignored)
     (finding,) = project.run().findings()
     assert finding.rule == "not_learning"
     assert all(word in finding.message for word in words)
@@ -67,7 +68,7 @@ def test_advice_after_erased_weights_does_not_send_the_user_back_to_them(project
     project.train(learning_rate=1000, log_all=True, train_steps=70)
     (problem,) = problems(project.run().findings())
     assert (problem.cause.rule, problem.cause.step) == ("update_too_large", 1)
-    assert not any("Resume from" in finding.message for finding in problem.effects)
+    assert not any("train_from" in finding.message for finding in problem.effects)
 
 
 def test_a_line_that_crashes_the_model_is_named(project):

@@ -69,11 +69,32 @@ def test_the_misaligned_pairs_go_and_every_other_byte_stays(trained):
         result = trained.command(*clean(trained, f"of-{name}", name))
         files = {f"{name}.{side}": f"{name}.{side}" for side in ("src", "tgt")}
         tables.append(assert_is_the_rest(trained, f"of-{name}", files))
-        assert result.lines("Dropped 40 of 400 lines") and not result.lines("too weak")
+        assert result.lines(f"Dropped {len(tables[-1])} of 400 lines") and not result.lines(
+            "too weak"
+        )
         assert result.lines("Unknown tokens: 0.0% of the source, 0.0% of the target")
     assert tables[0]["line"].tolist() == tables[1]["line"].tolist()
     assert len(set(PLANTED) & set(tables[0]["line"])) >= 18  # Of 20.
-    assert tables[0]["reason"].notna().all()
+    assert set(tables[0]["line"]) <= set(PLANTED)
+
+
+def test_each_kind_of_noise_gets_its_reason_and_a_rare_line_stays(trained):
+    pairs = spelled_pairs(400, seed=5)
+    trained.write_corpus("rare", [*pairs, ("a c e g", "A C Z G")])
+    assert trained.command(*clean(trained, "of-rare", "rare")).lines("Dropped 0 of 401")
+    noise = {
+        ("a b c d", "a b c d"): "a copy of the source",
+        ("a b c d e f g h", "A"): "too short",
+        ("a b", "A B C D E F G H I"): "too long",
+        ("a c e g i k", "P N L J H F"): "does not explain",
+        ("a b", ""): "empty",
+    }
+    trained.write_corpus("noisy", [*pairs, *noise])
+    trained.command(*clean(trained, "of-noisy", "noisy"))
+    reasons = pd.read_table(trained / "of-noisy/dropped.tsv")["reason"]
+    assert all(words in reason for words, reason in zip(noise.values(), reasons, strict=True))
+    capped = [word.replace("0.1", "0.005") for word in clean(trained, "capped", "noisy")]
+    assert trained.command(*capped).lines("-drop has kept 3 more")
 
 
 def test_two_ranks_clean_each_corpus_of_a_config_as_one_process_does(trained):
@@ -97,7 +118,7 @@ def test_two_ranks_clean_each_corpus_of_a_config_as_one_process_does(trained):
             process.wait()
         for corpus, name in (("web", "dirty"), ("news", "news")):
             files = {f"{corpus}.{side}": f"{name}.{side}" for side in ("src", "tgt")}
-            assert len(assert_is_the_rest(trained, folder, files, corpus)) == 50
+            assert len(assert_is_the_rest(trained, folder, files, corpus)) >= 18
     assert trained.read("two/dropped.tsv") == trained.read("one/dropped.tsv")
 
 
@@ -173,7 +194,7 @@ def test_each_corpus_gets_its_own_prefix_and_suffix(trained):
 
 def test_bad_usage_writes_nothing(trained):
     for flags, message in (
-        ("-drop 0.1", "needs both"),
+        ("-drop 0.1", "needs -cleaned"),
         ("-drop 10 -cleaned out", "a tenth is written 0.1"),
         ("-drop 0.1 -cleaned .", "is one of the inputs"),
     ):

@@ -97,6 +97,7 @@ def test_a_slow_climb_is_diverging(project):
         "log_hidden_states": False,
         "decay_method": "noam",
         "warmup_steps": 1000,
+        "gradlog_ignore": "bad_schedule",
     }
     ((step, name),) = findings(project, "diverging", prepare=on_trainer(drift), **keys)
     steps = project.run().steps()
@@ -106,7 +107,7 @@ def test_a_slow_climb_is_diverging(project):
         project, "diverging"
     )
     assert f"now {steps['learning_rate'][step - 1]:.3g}" in message(project, "diverging")
-    assert "raise warmup_steps" in message(project, "diverging")
+    assert "Set learning_rate: 0.1." in message(project, "diverging")
     assert [finding.rule for finding in project.run().findings()] == ["diverging"]
 
 

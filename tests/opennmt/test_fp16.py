@@ -16,6 +16,7 @@ def test_an_overflow_passes_its_sample_on_and_training_is_stocks(project, model)
         **MODELS[model],
         "train_steps": 7,
         "learning_rate": 1e-6,
+        "gradlog_ignore": "bad_schedule",
         "dropout": 0.0,
         "attention_dropout": 0.0,
     }

@@ -166,6 +166,7 @@ def test_nonfinite_weights_never_replace_a_good_checkpoint(project):
 def test_a_scalers_overflows_are_skips_and_no_fault_until_the_limit(project):
     too_high = on_trainer(loss_scaler(2.0**127))
     keys = {"train_steps": 12, "param_init": 1.5, "learning_rate": 0.01}
+    keys["gradlog_ignore"] = "bad_initialization"
     project.train(log_gradients=True, prepare=too_high, **keys)
     project.stock(prepare=too_high, **keys)
     project.assert_same_weights(step=12)

@@ -9,17 +9,25 @@ from .bad_initialization import BadInitialization
 from .bad_lines import BadLines
 from .bad_schedule import BadSchedule
 from .batch_dropped import BatchDropped
+from .batch_repeated import BatchRepeated
 from .crashed import Crashed
 from .dead_units import DeadLayer
 from .diverging import Diverging
+from .double_softmax import DoubleSoftmax
+from .dropout_in_validation import DropoutInValidation
+from .end_token_missing import EndTokenMissing
 from .eval_mode import EvalMode
 from .exploding import Exploding
 from .future_leak import FutureLeak
+from .gradients_discarded import GradientsDiscarded
 from .hidden_clipping import HiddenClipping
+from .inputs_unscaled import InputsUnscaled
 from .known_crash import KnownCrash
+from .labels_shifted import LabelsShifted
 from .line_counts_differ import LineCountsDiffer
 from .line_too_long import LineTooLong
 from .lines_filtered import LinesFiltered
+from .loss_broadcast import LossBroadcast
 from .misaligned import Misaligned
 from .no_gradient import NoGradient
 from .no_step import NoStep
@@ -31,6 +39,8 @@ from .not_shuffled import NotShuffled
 from .option_ignored import OptionIgnored
 from .order_ignored import OrderIgnored
 from .overfitting import Overfitting
+from .padding_attended import PaddingAttended
+from .padding_in_loss import PaddingInLoss
 from .partly_recorded import PartlyRecorded
 from .ranks_differ import RanksDiffer
 from .rows_mixed import RowsMixed
@@ -57,6 +67,11 @@ RULES: tuple[type[Rule], ...] = (
     UnreadableFile,
     LineTooLong,
     NoStep,
+    GradientsDiscarded,
+    LabelsShifted,
+    LossBroadcast,
+    DoubleSoftmax,
+    BatchRepeated,
     LinesFiltered,
     SidesSwapped,
     TargetCopiesSource,
@@ -71,6 +86,11 @@ RULES: tuple[type[Rule], ...] = (
     EvalMode,
     NotOptimized,
     BatchDropped,
+    InputsUnscaled,
+    EndTokenMissing,
+    PaddingInLoss,
+    PaddingAttended,
+    DropoutInValidation,
     BadInitialization,
     BadSchedule,
     TinyBatches,

@@ -51,7 +51,7 @@ class ActivationsGrowing(Rule):
                 "learns badly.",
                 f"The rms of {name} has grown from {self._first[name]:.3g} to {sizes[name]:.3g}, "
                 "and is still growing.",
-                self.advice.smaller_steps(),
+                self.advice.lower_rate(),
                 first_rms=self._first[name],
                 rms=sizes[name],
             )

@@ -2,11 +2,13 @@
 
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
 from statistics import median
 
-from ...datatypes.findings import Finding
+from ...datatypes.findings import Cure, Finding
 from ...datatypes.rows import StepRow
 from ...errors import CannotRun
+from ..advice import as_clause
 from ..facts import Facts, GradientNorms
 from ..rule import TOO_SHORT, Rule, RunContext, Trouble
 from .exploding import has_exploded
@@ -42,10 +44,15 @@ class AlwaysClipped(Rule):
         factor, option = median(self._factors), self.run.terms.clipping
         if factor >= self.HARD_FACTOR:
             return
-        cure = f"{self.advice.change('raise', option)} and {self.advice.lower_rate()}"
+        usual = 5 if self.run.terms.translates else 1
+        cure = self.advice.setting("", **{option: usual})
         if factor < self.EXPLODED_FACTOR or has_exploded(facts[GradientNorms], self.run):
-            cure = "clipping only hides that the gradient has exploded: "
-            cure += self.advice.smaller_weights()
+            cure = self.advice.smaller_weights()
+            cure = replace(
+                cure, text=f"Clipping only hides that the gradient has exploded. {cure.text}"
+            )
+        elif not 0 < self.advice.number(option) < usual:
+            cure = Cure.manual(f"if the model learns badly, {as_clause(self.advice.lower_rate())}")
         yield self.finding(
             facts.step,
             "model",

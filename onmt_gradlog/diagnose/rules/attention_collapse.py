@@ -33,6 +33,6 @@ class AttentionCollapse(Rule):
                 f"All the target words of each sampled sentence put over {percent}% of their "
                 f"attention on one source token (now {listed(repr(p.token) for p in peaks)}), so "
                 "attention aligns nothing.",
-                self.advice.smaller_steps(),
+                self.advice.lower_rate(),
                 share=peaks[0].share,
             )

@@ -46,7 +46,7 @@ class AttentionSaturated(Rule):
         if not names:
             return
         name = min(names, key=lambda name: entropies[name])
-        first, cure = self._first_logits[name], self.advice.smaller_steps()
+        first, cure = self._first_logits[name], self.advice.lower_rate()
         history = f", and was {first:,.1f} at the first sample"
         if logits[name] > 3 * first:
             cause = "The learning rate is too high"

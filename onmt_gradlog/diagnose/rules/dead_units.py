@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ...datatypes.findings import Finding
+from ...datatypes.findings import Cure, Finding
 from ...errors import CannotRun
 from ..facts import DeadUnits, Facts
 from ..rule import Rule, RunContext, Trouble
@@ -44,7 +44,8 @@ class DeadLayer(Rule):
             return
         name = max(names, key=lambda name: shares[name])
         first, since = self._first_shares[name], facts.step
-        cause, cure = ", and the learning rate is probably too high", self.advice.smaller_steps()
+        cause = ", and the learning rate is probably too high"
+        cure: Cure | str = self.advice.lower_rate()
         if not self.run.is_training:
             cause = ""
         elif first > self.SHARE:

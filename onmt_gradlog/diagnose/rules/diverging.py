@@ -9,6 +9,7 @@ from statistics import median
 from ...datatypes.findings import Cure, Finding
 from ...datatypes.rows import StepRow
 from ...errors import CannotRun, DoesNotApply
+from ..advice import as_clause
 from ..evidence import WRECKED_LOSS
 from ..facts import Facts, Loss, Validation
 from ..rule import AFTER_LARGE_STEPS, TOO_SHORT, Rule, RunContext, Trouble
@@ -107,7 +108,7 @@ class Diverging(Rule):
 
     def _of_checkpoint(self, facts: Facts) -> Iterator[Finding]:
         if (loss := facts[Loss].value) > WRECKED_LOSS:
-            cure = f"Go back to an earlier checkpoint, and {self.advice.smaller_steps()}."
+            cure = f"Go back to an earlier checkpoint, and {as_clause(self.advice.lower_rate())}."
             yield self.finding(
                 facts.step,
                 "loss",
@@ -118,29 +119,21 @@ class Diverging(Rule):
             )
 
     def _finding(self, step: int, best: Checkup, now: float, evidence: str) -> Finding:
-        smaller_steps, rate = self.advice.smaller_steps(), best.learning_rate
+        rate, lower = best.learning_rate, self.advice.lower_rate()
         summary = f"The model has got worse since step {best.step:,}"
-        cure = f"The learning rate is now {self._rate:.3g}. Resume from before that step, and "
+        cure: Cure | str = self.advice.resuming_before(best.step, lower)
         earlier = self.run.problem("update_too_large", "exploding")
         if earlier and earlier.step <= best.step:
-            cure = (
-                f"But the weights were already ruined at step {earlier.step:,} ({earlier.rule}). "
-                "Start again from before that step, and "
-            )
+            evidence += f" But the weights were ruined at step {earlier.step:,} ({earlier.rule})."
+            cure = self.advice.resuming_before(earlier.step - 1, lower)
         elif self.run.problem("misaligned"):
-            cure = (
-                "Pairs that are out of step can cause this, so mend those first. If the model "
-                "still gets worse, "
-            )
+            cure = "mend the pairs that are out of step first, since those can cause this"
         elif self._rate > 1.2 * rate:
             summary = (
                 f"The learning rate rose too high: the model has got worse since step "
                 f"{best.step:,}, when the rate was {rate:.3g}"
             )
-            cure = (
-                f"The learning rate was {rate:.3g} at that step, and is now {self._rate:.3g}. Keep "
-                f"it under {rate:.3g}: resume from that step or an earlier one, and "
-            )
+            evidence += f" The learning rate was {rate:.3g} then, and is now {self._rate:.3g}."
         else:
             summary += f", so the learning rate of {rate:.3g} may be too high"
         return self.finding(
@@ -148,7 +141,7 @@ class Diverging(Rule):
             "loss",
             f"{summary}.",
             evidence,
-            Cure("use_checkpoint", f"{cure}{smaller_steps}."),
+            cure,
             # The level is a median, so its best lags the steps that were best.
             since=max(1, best.step - self.WINDOW // 2),
             best_step=best.step,

@@ -9,7 +9,8 @@ from typing import ClassVar
 from ...datatypes.findings import Cure, Finding
 from ...datatypes.measurements import GRAD, STATE, WEIGHT
 from ...datatypes.rows import StepRow
-from ...util.messages import as_sentence, counted, listed
+from ...util.messages import counted, listed
+from ..advice import as_clause
 from ..evidence import WRECKED_LOSS, Evidence, Suspect
 from ..facts import Action, Alarm, FactName, Facts, Fault, GradientNorms, NonFiniteStep
 from ..rule import AFTER_LARGE_STEPS, Repeats, Rule, RunContext, Trouble
@@ -86,7 +87,7 @@ class NonFinite(Rule):
             ("states", STATE, "state"),
             ("gradients", GRAD, "parameter"),
         )
-        cure = f"Go back to an earlier checkpoint, and {self.advice.smaller_steps()}."
+        cure = f"Go back to an earlier checkpoint, and {as_clause(self.advice.lower_rate())}."
         for what, kind, level in places:
             counts = facts.values(kind, "nonfinite", level)
             if names := [name for name, count in counts.items() if count]:
@@ -146,11 +147,12 @@ class NonFinite(Rule):
         ):
             return (
                 f"Most {noun}s of the batch fail alike, so the fault is in the weights or the "
-                f"model, and not in one {noun}. {as_sentence(self.advice.smaller_steps())}"
+                f"model, and not in one {noun}. {self.advice.lower_rate().text}"
             )
         return (
             "There is no evidence of the cause. If the norms above were growing, "
-            f"{self.advice.lower_rate()}. If not, look at the batch and at the model's code."
+            f"{as_clause(self.advice.lower_rate())}. If not, look at the batch and at the "
+            "model's code."
         )
 
 

@@ -27,6 +27,6 @@ class NormOverflow(Rule):
                 "The gradient is so large that clipping turns it into zero.",
                 f"The gradients are finite, but their norm of {row.grad_norm:.3g} overflows when "
                 "clipping squares it, so they were multiplied by 0 and nothing was learnt.",
-                f"put a clip_norm edit first, or {self.advice.smaller_weights()}",
+                self.advice.smaller_weights(),
                 norm=row.grad_norm,
             )

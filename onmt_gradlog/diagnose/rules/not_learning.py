@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterator
 
-from ...datatypes.findings import Finding
+from ...datatypes.findings import Cure, Finding
 from ...datatypes.lines import Lines
 from ...datatypes.measurements import UPDATE
 from ...datatypes.metrics import lower_is_better
 from ...datatypes.rows import StepRow
 from ...errors import CannotRun, DoesNotApply
+from ..advice import USUAL_RATIO
 from ..facts import FactName, Facts, Loss, UpdateMargin
 from ..rule import TOO_SHORT, Rule, RunContext, Trouble
 
@@ -103,11 +104,12 @@ class NotLearning(Rule):
         )
         is_level = abs(early.loss - late.loss) < self.LEVEL_CHANGE * abs(early.loss)
         is_stalled = progress.late_gain() < self.STALLED_GAIN and not self._is_warming_up
-        if margin >= self.LOW_RATE_MARGIN * rise_to_come:
+        if margin >= self.LOW_RATE_MARGIN * rise_to_come and self._are_updates_small(row):
             yield self._too_low(
                 row,
                 f"{state} An update {margin:,.0f} times as large as this step's would still have "
                 "lowered its batch's loss.",
+                margin,
             )
         elif math.isnan(margin) and is_level and self._ratio * rise_to_come < self.SMALLEST_RATIO:
             yield self._too_low(
@@ -126,7 +128,7 @@ class NotLearning(Rule):
                     "The model is not learning, because the learning rate of "
                     f"{row.learning_rate:.3g} is too high.",
                     f"{state} It has stopped falling, and a larger update would only raise it.",
-                    self.advice.smaller_steps(),
+                    self.advice.lower_rate(),
                     over_guess=late.over_guess,
                 )
         elif progress.steps >= self.STEPS_WITHOUT_CAUSE:
@@ -139,6 +141,12 @@ class NotLearning(Rule):
                 f"rate ({self.advice.rate_settings()})",
                 over_guess=late.over_guess,
             )
+
+    def _are_updates_small(self, row: StepRow) -> bool:
+        """Behind a normalisation, an update of any size may lower the loss of its own batch."""
+        if math.isnan(self._ratio):
+            return row.learning_rate < self.advice.usual_rate() / 10
+        return self._ratio < USUAL_RATIO / 10
 
     def _of_checkpoint(self, step: int) -> Iterator[Finding]:
         lines = self.run.lines
@@ -159,14 +167,16 @@ class NotLearning(Rule):
             return 1
         return max(1, (self.advice.number(self.run.terms.warm_up) or math.inf) / step)
 
-    def _too_low(self, row: StepRow, evidence: str) -> Finding:
+    def _too_low(self, row: StepRow, evidence: str, margin: float = 4) -> Finding:
         rate = row.learning_rate
+        # The trial stops at its largest factor, so the size of the update may say more.
+        factor = max(margin / 4, USUAL_RATIO / self._ratio if self._ratio > 0 else 0)
         return self.finding(
             row.step,
             "model",
             f"The model is not learning, because the learning rate of {rate:.3g} is too low.",
             f"{evidence} So the rate of {rate:.3g} is too low ({self.advice.rate_settings()}).",
-            self.advice.higher_rate(),
+            self.advice.higher_rate(factor),
             rate=rate,
             since=1,
         )
@@ -179,9 +189,21 @@ class NotLearning(Rule):
             f"{row.learning_rate:.2g}.",
             f"The learning rate has decayed from {self._peak_rate:.3g} to {row.learning_rate:.2g}, "
             f"so the last {self._steps_at_dead_rate:,} steps have hardly changed the weights.",
-            f"make the schedule decay later or more slowly ({self.advice.rate_settings()})",
+            self._slower_decay(),
             rate=row.learning_rate,
             since=1,
+        )
+
+    def _slower_decay(self) -> Cure | str:
+        if not self.run.terms.translates:
+            return (
+                "if the scheduler counts epochs, call its step() once an epoch. Else slow it down"
+            )
+        if self.advice.value("train_from"):
+            return self.advice.with_new_optimizer(is_same_kind=False)
+        steps = int(self.advice.number("train_steps")) or 100_000
+        return self.advice.setting(
+            "", start_decay_steps=steps // 2, decay_steps=max(1, steps // 10)
         )
 
 

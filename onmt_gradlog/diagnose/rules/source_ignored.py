@@ -6,6 +6,7 @@ from statistics import median
 
 from ...datatypes.findings import Finding
 from ...errors import CannotRun
+from ..advice import as_clause
 from ..facts import Facts, SourceGains
 from ..line_history import length_correlation
 from ..out_of_step import Tally
@@ -104,7 +105,7 @@ class SourceIgnored(Rule):
             return None
         evidence, lower_rate = (
             f"It has trained for {progress.steps:,} steps.",
-            self.advice.lower_rate(),
+            as_clause(self.advice.lower_rate()),
         )
         if is_aligned:
             cure = f"look at the path from the model's encoder to its decoder, or {lower_rate}"

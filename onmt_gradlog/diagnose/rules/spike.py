@@ -8,6 +8,7 @@ from statistics import fmean, median, quantiles
 from ...datatypes.findings import Cure, Finding
 from ...datatypes.lines import Lines
 from ...datatypes.rows import StepRow
+from ..advice import as_clause
 from ..evidence import NAMED_LINES, WRECKED_LOSS, Evidence, Suspect
 from ..facts import FactName, Facts, GradientNorms
 from ..rule import Rule, RunContext, Trouble
@@ -56,8 +57,9 @@ class Spike(Rule):
     """The gradient norm is {NORM_FACTOR} times its median over {WINDOW} steps, or the loss is
     {LOSS_FACTOR} times its median, and far outside the spread of those steps. A
     [slight rise](#slight-rises) of the loss does not count. The data is blamed only if a few lines
-    have most of the [shares](numbers.md#scores-and-shares) and a high loss too. After a finding,
-    the rule rests for {WINDOW} steps.
+    have most of the [shares](numbers.md#scores-and-shares) and a high loss too. It is a
+    note if a good model still beats a guess on that batch, and no line of it is odd. After a
+    finding, the rule rests for {WINDOW} steps.
 
     It blames the data if a few lines hold most of the gradient, and their own loss stands out too.
     It stays quiet if long, correct sentences explain the jump, or if a good model only stumbles.
@@ -136,6 +138,7 @@ class Spike(Rule):
             *evidence.caveats,
             *listing,
             lines=evidence.suspects,
+            severity="note" if self._is_a_hard_batch(row, rows, facts) else "problem",
             norm=row.grad_norm,
             loss=row.loss,
         )
@@ -169,6 +172,12 @@ class Spike(Rule):
         loss = sum(row.summed_loss for row in rows) / tokens
         return loss < self.run.lines.usual_guess_loss and self._look_ordinary(rows, facts)
 
+    def _is_a_hard_batch(self, row: StepRow, rows: Sequence[Suspect], facts: Facts) -> bool:
+        """A good model is sure of itself, so one sample that it gets wrong makes a jump."""
+        if not rows or self.run.progress.is_poor:
+            return False
+        return row.loss < self.run.lines.usual_guess_loss and self._look_ordinary(rows, facts)
+
     def _look_ordinary(self, rows: Sequence[Suspect], facts: Facts) -> bool:
         history, lines = self.run.lines, facts.get(Lines)
         if lines is None:
@@ -183,7 +192,7 @@ class Spike(Rule):
     def _cause(self, evidence: Evidence, leaders: Sequence[Suspect]) -> tuple[str, str, Cure | str]:
         """Returns the end of the summary, the explanation and the cure."""
         noun, count = self.run.terms.row, len(evidence.suspects)
-        cure = f"if the loss stays up, {self.advice.smaller_steps()}"
+        cure = f"if the loss stays up, {as_clause(self.advice.lower_rate())}"
         # A batch of wrong pairs has no line that stands out, just as after too large a step.
         stands_out = bool(leaders) and evidence.loss_stands_out(leaders)
         if count < 3 or (evidence.shares_of == "loss" and not stands_out):

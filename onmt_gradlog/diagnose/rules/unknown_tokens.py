@@ -29,6 +29,7 @@ class UnknownTokens(Rule):
     SHARE = 0.2  # A vocabulary of whole words leaves out a few percent.
     # The share is judged over at least this many tokens and lines. A larger excess needs fewer.
     TOKENS, LINES = 2000, 100
+    USUAL_SIZE = 32768
     OBVIOUS_SHARE, OBVIOUS_TOKENS = 0.4, 50
 
     def __init__(self, run: RunContext) -> None:
@@ -63,6 +64,7 @@ class UnknownTokens(Rule):
 
     def _finding(self, step: int, count: SideCount, tokens: int, unknown: int) -> Finding:
         share, words, side = unknown / tokens, count.look_up(), SIDES[count.side]
+        cure, needs_new_vocabulary = self._cure(count.side, words)
         corpus, examples = self.run.names.corpus(count.corpus), ""
         if words.examples:
             examples = f" For example: {' '.join(shortened(w, 30) for w in words.examples[:8])}"
@@ -73,20 +75,40 @@ class UnknownTokens(Rule):
             "are <unk>.",
             f"{share:.0%} of {tokens:,} {side} tokens of {corpus} are not in the vocabulary, so "
             f"the model sees them as <unk>.{examples}\n",
-            Cure("manual", self._likely_cause(count.side, words)),
+            cure,
             size=share,
+            needs_new_vocabulary=needs_new_vocabulary,
         )
 
-    def _likely_cause(self, side: str, words: UnknownWords) -> str:
+    def _cure(self, side: str, words: UnknownWords) -> tuple[Cure, bool]:
+        """Also says whether a vocabulary that is built from the corpus would mend it."""
         vocabulary = self.run.terms.vocabulary.format(side=side)
         limit = self.run.terms.vocabulary_size.format(side=side)
-        if not vocabulary:
-            return "Use the tokenizer that belongs to this text and to this model."
         if _share(words.vocabulary, lambda token: token.endswith("\r")) > 0.5:
-            return (
+            text = (
                 f"{self.advice.value(vocabulary)} has Windows line ends, which the trainer takes "
                 "for a part of each token. Save it with Unix line ends."
             )
+            return Cure("manual", text), True
+        if text := self._other_cause(side, words):
+            return Cure("manual", text), False
+        size = self.advice.number(limit) or math.inf
+        if len(words.vocabulary) >= size and size < self.USUAL_SIZE and self.run.is_training:
+            reason = f"The vocabulary is cut at {limit}: {size:g}."
+            return self.advice.setting(reason, **{limit: self.USUAL_SIZE}), False
+        if len(words.vocabulary) >= size:
+            return Cure.manual("the vocabulary is full, so split the text into subwords"), False
+        file = self.advice.value(vocabulary)
+        text = (
+            f"The vocabulary{f' ({vocabulary}: {file})' if file else ''} was probably built from "
+            "other data, or from too few lines. Build it again from this corpus, with -n_sample -1."
+        )
+        return Cure("manual", text), True
+
+    def _other_cause(self, side: str, words: UnknownWords) -> str:
+        vocabulary = self.run.terms.vocabulary.format(side=side)
+        if not vocabulary:
+            return "Use the tokenizer that belongs to this text and to this model."
         if (
             self.advice.value("train_from")
             and not self.advice.value("update_vocab")
@@ -114,18 +136,9 @@ class UnknownTokens(Rule):
                 "The text is split into subword pieces, but the vocabulary holds whole words. "
                 "Build it again, with the same transforms."
             )
-        if len(words.vocabulary) >= (self.advice.number(limit) or math.inf):
-            return (
-                f"The vocabulary is cut at {limit}. {self.advice.change('Raise', limit)}, or split "
-                "the text into subwords."
-            )
         if not self.run.is_training:
             return "Give text in the language and the form that the model was trained on."
-        file = self.advice.value(vocabulary)
-        return (
-            f"The vocabulary{f' ({vocabulary}: {file})' if file else ''} was probably built from "
-            "other data, or from too few lines. Build it again from this corpus, with -n_sample -1."
-        )
+        return ""
 
 
 def _is_piece(token: str) -> bool:

@@ -34,6 +34,6 @@ class UpdateTooLarge(Rule):
                 "weights.",
                 f"One update of {name} was {ratios[name]:.3g} times the size of its weights, which "
                 "erases what they held.",
-                self.advice.smaller_steps(),
+                self.advice.lower_rate(),
                 ratio=ratios[name],
             )

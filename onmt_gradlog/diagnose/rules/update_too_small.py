@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from ...datatypes.findings import Finding
 from ...datatypes.measurements import UPDATE
+from ..advice import USUAL_RATIO
 from ..facts import Facts
 from ..rule import Rule, Trouble
 
@@ -30,6 +31,6 @@ class UpdateTooSmall(Rule):
                 "The updates are too small to change the weights.",
                 f"In {self.PATIENCE} samples in a row the update was under {self.SMALLEST_RATIO:g} "
                 f"of the weights (now {ratio:.2g}), where fp32 rounds most of it away.",
-                f"{self.advice.higher_rate()}, and check its decay and {self.run.terms.clipping}",
+                self.advice.higher_rate(USUAL_RATIO / ratio if ratio else math.inf),
                 ratio=ratio,
             )

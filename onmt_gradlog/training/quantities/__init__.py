@@ -3,6 +3,8 @@
 from ..quantity import Quantity
 from .batch_lines import TrainingLines
 from .cosines import Cosines
+from .discarded_gradients import GradientUseCheck
+from .first_batches import FirstBatches
 from .gradients import Gradients
 from .module_modes import ModeCheck
 from .module_use import ModuleUse
@@ -21,6 +23,8 @@ QUANTITIES: tuple[type[Quantity], ...] = (
     SourceCheck,
     UpdateTrial,
     ClearingCheck,
+    GradientUseCheck,
+    FirstBatches,
     ModeCheck,
     ModuleUse,
     RankCheck,

@@ -1,4 +1,4 @@
-"""The faulty and the healthy set-ups."""
+"""Set-ups of OpenNMT-py and Eole, with and without a fault, in the two halves."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from . import corpus_faults as spoil
 from .corpus_faults import Pairs
 
-OPENNMT, EOLE, WATCH = "OpenNMT-py", "Eole", "watch"
+OPENNMT, EOLE = "OpenNMT-py", "Eole"
 
 
 class Case(NamedTuple):
@@ -14,13 +14,18 @@ class Case(NamedTuple):
 
     title: str
     trainer: str
-    keys: Mapping[str, Any]  # Of the config, or of `plain_loop.train`.
+    keys: Mapping[str, Any]  # Of the config.
     causes: tuple[str, ...] = ()  # The rules that name its fault. None for a healthy run.
     corpus: Callable[[Pairs], Pairs] = list
     second_corpus: Callable[[Pairs], Pairs] | None = None  # Made of the corpus's second half.
-    fork: str = ""  # A change to the trainer's code, by its name in `runs.py`.
+    fork: str = ""  # A change to the trainer's code, by its name in `recipe_runs.py`.
     pretraining: Mapping[str, Any] | None = None  # The keys of a run that this one fine-tunes.
     needs_sentences: bool = False
+    names: object = None  # The option or the line that its finding must name.
+
+    @property
+    def model(self) -> str:
+        return "Transformer" if "heads" in self.keys else "RNN"
 
 
 RNN = {"encoder_type": "brnn", "layers": 1, "optim": "adam", "learning_rate": 0.003}
@@ -51,17 +56,28 @@ LONG = {"train_steps": 900, "valid_steps": 100}
 DECAY = {"start_decay_steps": 50, "decay_steps": 5}
 
 # Each of these says, in its first sentence, that the steps are too large.
-HIGH_RATE = ("diverging", "update_too_large", "attention_saturated", "activations_growing")
+HIGH_RATE = (
+    "diverging",
+    "update_too_large",
+    "attention_saturated",
+    "activations_growing",
+    "bad_schedule",
+)
 OUT_OF_STEP = ("misaligned", "source_ignored")
-SPIKE_OF_A_LINE = "spike, with its line"
-GARBAGE = ("bad_lines", SPIKE_OF_A_LINE)
+GARBAGE = ("bad_lines", "spike")
 LEAK = ("rows_mixed", "future_leak")
-UNKNOWN, STALL = ("unknown_tokens",), ("not_learning",)
+UNKNOWN, STALL = ("unknown_tokens",), ("not_learning", "bad_schedule")
 
-FAULTY = [
-    Case("One garbage line", OPENNMT, RNN, GARBAGE, spoil.garbage_line),
-    Case("One garbage line", EOLE, TRANSFORMER, GARBAGE, spoil.garbage_line),
-    Case("One garbage sample", WATCH, {}, GARBAGE, spoil.garbage_line),
+_FAULTY = [
+    Case(
+        "A long warm-up",
+        OPENNMT,
+        TRANSFORMER | {"warmup_steps": 8000, "learning_rate": 2},
+        ("bad_schedule",),
+        names="warmup_steps",
+    ),
+    Case("One garbage line", OPENNMT, RNN, GARBAGE, spoil.garbage_line, names=701),
+    Case("One garbage line", EOLE, TRANSFORMER, GARBAGE, spoil.garbage_line, names=701),
     Case("A corpus of ids, a vocabulary of pieces", OPENNMT, TRANSFORMER, UNKNOWN, spoil.as_ids),
     Case("Sources in another case", EOLE, RNN, UNKNOWN, spoil.upper_case_sources),
     Case("Targets not tokenised", OPENNMT, RNN, UNKNOWN, spoil.untokenized_targets),
@@ -86,16 +102,16 @@ FAULTY = [
     Case("A constant rate of 0.08", EOLE, CONSTANT | {"learning_rate": 0.08}, HIGH_RATE),
     Case("Adam at SGD's default rate", OPENNMT, RNN | {"learning_rate": 1}, HIGH_RATE),
     Case("A rate of 1e38", OPENNMT, SGD | {"learning_rate": 1e38}, HIGH_RATE),
-    Case("A rate of 1", WATCH, {"kind": "transformer", "lr": 1}, HIGH_RATE),
     Case("A rate 3,000 times too low", EOLE, RNN | {"learning_rate": 1e-6}, STALL),
-    Case("A rate of 1e-7", WATCH, {"lr": 1e-7}, STALL),
     Case("Adam's rate under noam", OPENNMT, TRANSFORMER | {"learning_rate": 2e-4}, STALL),
     Case("SGD at Adam's rate", OPENNMT, SGD | {"learning_rate": 0.001}, STALL),
     Case("The rate decays away", OPENNMT, RNN | DECAY, STALL),
-    Case("An epoch's decay at each step", WATCH, {"fault": "decay_each_step"}, STALL),
     Case("Clipping at 0.001", OPENNMT, SGD | {"max_grad_norm": 0.001}, ("always_clipped",)),
     Case(
-        "Huge starting weights", OPENNMT, SGD | {"param_init": 10}, ("exploding", "saturated_gates")
+        "Huge starting weights",
+        OPENNMT,
+        SGD | {"param_init": 10},
+        ("exploding", "saturated_gates", "bad_initialization"),
     ),
     Case(
         "No position encoding",
@@ -108,25 +124,14 @@ FAULTY = [
     ),
     Case("Dropout of 0.95", OPENNMT, RNN | {"dropout": 0.95, "layers": 2}, STALL),
     Case("No causal mask", OPENNMT, TRANSFORMER, ("future_leak",), fork="no_mask"),
-    Case("No causal mask", WATCH, {"kind": "transformer", "fault": "no_mask"}, ("future_leak",)),
     Case("Release 3's copy attention", OPENNMT, RNN | {"copy_attn": True}, LEAK),
     Case("A detached encoder", OPENNMT, RNN, ("no_gradient",), fork="detached_encoder"),
-    Case("A detach() in the model", WATCH, {"fault": "detach"}, ("no_gradient",)),
-    Case("batch_first forgotten", WATCH, {"fault": "batch_first"}, ("rows_mixed",)),
-    Case("Layers in a plain list", WATCH, {"fault": "plain_list"}, ("not_optimized",)),
-    Case(
-        "The optimizer lacks layers", WATCH, {"fault": "optimizer_lacks_layers"}, ("not_optimized",)
-    ),
-    Case("Dead ReLUs", WATCH, {"kind": "mlp", "fault": "negative_bias"}, ("dead_units",)),
-    Case("The logarithm of 0", WATCH, {"fault": "log_of_zero"}, ("nonfinite",)),
     Case("No zero_grad", OPENNMT, RNN, ("stale_gradients",), fork="no_zero_grad"),
-    Case("No zero_grad", WATCH, {"fault": "no_zero_grad"}, ("stale_gradients",)),
     Case("Left in eval mode", OPENNMT, TRANSFORMER, ("eval_mode",), fork="stays_in_eval_mode"),
-    Case("Left in eval mode", WATCH, {"fault": "stays_in_eval_mode"}, ("eval_mode",)),
 ]
 
 _TUNE = {"reset_optim": "all", "learning_rate": 1e-5}
-HEALTHY = [
+_HEALTHY = [
     Case("biLSTM", OPENNMT, RNN),
     Case("biLSTM", EOLE, RNN),
     Case("Transformer with label smoothing", OPENNMT, TRANSFORMER),
@@ -134,7 +139,6 @@ HEALTHY = [
     Case("OpenNMT's default SGD", OPENNMT, SGD | LONG),
     Case("Slow SGD", OPENNMT, SGD | {"learning_rate": 0.1}),
     Case("Slow Adam", OPENNMT, RNN | {"learning_rate": 0.0002}),
-    Case("A long warm-up", OPENNMT, TRANSFORMER | {"warmup_steps": 8000, "learning_rate": 2}),
     Case("Converged biLSTM", OPENNMT, RNN | {"train_steps": 2000, "valid_steps": 100}),
     Case(
         "Converged Transformer", OPENNMT, TRANSFORMER | {"train_steps": 1500, "label_smoothing": 0}
@@ -162,10 +166,75 @@ HEALTHY = [
     Case(
         "A decay that halves the rate", OPENNMT, RNN | {"start_decay_steps": 200, "decay_steps": 50}
     ),
-    Case("LSTM language model", WATCH, {"train_steps": 1000}),
-    Case("Transformer language model", WATCH, {"kind": "transformer"}),
-    Case("Batch normalisation", WATCH, {"kind": "mlp", "fault": "none_but_batch_norm"}),
     Case("Real sentences, biLSTM", OPENNMT, RNN, needs_sentences=True),
     Case("Real sentences, default SGD", OPENNMT, SGD, needs_sentences=True),
     Case("Real sentences, Transformer", EOLE, TRANSFORMER, needs_sentences=True),
+]
+TUNING = [*_FAULTY, *_HEALTHY]
+
+# As the frameworks' own recipes: a deeper RNN with tokens in its batches, and a wide warm-up.
+DEEP = RNN | {"layers": 2, "dropout": 0.2, "batch_type": "tokens", "batch_size": 400}
+SHARED = TRANSFORMER | {"accum_count": 2, "batch_size": 16, "warmup_steps": 120}
+UNSEEN = [
+    Case("A deep RNN", OPENNMT, DEEP),
+    Case("A deep RNN", EOLE, DEEP),
+    Case("A Transformer with accumulation", OPENNMT, SHARED),
+    Case("A Transformer with accumulation", EOLE, SHARED),
+    Case("A deep RNN, real sentences", OPENNMT, DEEP, needs_sentences=True),
+    Case("A Transformer with accumulation, real sentences", OPENNMT, SHARED, needs_sentences=True),
+    Case(
+        "batch_size counts tokens",
+        EOLE,
+        DEEP | {"batch_size": 24},
+        ("tiny_batches",),
+        names="batch_size",
+    ),
+    Case(
+        "noam's rate without noam",
+        EOLE,
+        SHARED | {"decay_method": "none", "learning_rate": 2},
+        HIGH_RATE,
+    ),
+    Case(
+        "Adadelta at Adam's rate",
+        OPENNMT,
+        DEEP | {"optim": "adadelta"},
+        STALL,
+        names="learning_rate",
+    ),
+    Case(
+        "Uniform starting weights, real sentences",
+        OPENNMT,
+        SHARED | {"param_init": 0.1},
+        ("bad_initialization",),
+        needs_sentences=True,
+        names="param_init",
+    ),
+    Case(
+        "A swapped corpus, real sentences",
+        OPENNMT,
+        DEEP,
+        ("sides_swapped",),
+        list,
+        spoil.swapped,
+        needs_sentences=True,
+        names="second",
+    ),
+    Case(
+        "A short filter, real sentences",
+        OPENNMT,
+        SHARED | {"transforms": ["filtertoolong"], "tgt_seq_length": 12},
+        ("lines_filtered",),
+        needs_sentences=True,
+        names="tgt_seq_length",
+    ),
+    Case("Sorted by script", OPENNMT, DEEP | {"bucket_size": 512}, ("not_shuffled",), sorted),
+    Case(
+        "A line lost halfway, real sentences",
+        OPENNMT,
+        DEEP,
+        ("misaligned",),
+        spoil.lost_line,
+        needs_sentences=True,
+    ),
 ]

@@ -1,8 +1,10 @@
-"""`check -config` for Eole."""
+"""What `check -config` and `fix` ask of Eole."""
 
 import copy
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib import import_module
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -15,8 +17,19 @@ from ..nmt.processes import adopting_trainer
 from ..util.intercept import intercept_class
 from .config import parse
 from .launch import checked_inputs
+from .launch import train as train
 from .plan import plan_of
 from .trainer import adopt
+
+MODEL_KEY, STEPS_SECTION = "training.model_path", "training."
+
+
+def build_vocabulary(argv: Sequence[str], folder: str) -> None:
+    stock, parsed = import_module("eole.bin.run.build_vocab"), parse(argv, "onmt-gradlog")
+    with TemporaryDirectory() as scratch, checked_inputs(parsed.config):
+        settings = {"src_vocab": f"{folder}/src", "tgt_vocab": f"{folder}/tgt", "n_sample": -1}
+        settings["save_data"] = f"{scratch}/data"
+        stock.build_vocab_main(stock.BuildVocabConfig(**parsed.content | settings))
 
 
 def check(argv: Sequence[str], folder: str, scratch: str) -> None:

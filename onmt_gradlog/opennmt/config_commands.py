@@ -1,10 +1,11 @@
-"""`check -config` for OpenNMT-py."""
+"""What `check -config` and `fix` ask of OpenNMT-py."""
 
 import copy
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from onmt import train_single
@@ -17,9 +18,26 @@ from . import config
 from .hazards import naming_unknown_types
 from .inputs import checked_inputs
 from .installed import GENERATION
-from .launch import facts_of_keys
+from .launch import facts_of_keys, run_training
 from .plan import plan_of
 from .trainer import adopt
+
+MODEL_KEY, STEPS_SECTION = "save_model", ""
+
+
+def train(argv: Sequence[str]) -> None:
+    stock = import_module("onmt.bin.train")
+    run_training(stock._get_parser(), stock.train, argv)
+
+
+def build_vocabulary(argv: Sequence[str], folder: str) -> None:
+    stock = import_module("onmt.bin.build_vocab")
+    with TemporaryDirectory() as scratch:
+        flags = ["-n_sample", "-1", "-save_data", f"{scratch}/data"]
+        opt = config.parse(stock._get_parser(), [*argv, *flags]).opt
+        opt.src_vocab, opt.tgt_vocab = f"{folder}/src", f"{folder}/tgt"
+        with checked_inputs(opt):
+            stock.build_vocab_main(opt)
 
 
 def check(argv: Sequence[str], folder: str, scratch: str) -> None:

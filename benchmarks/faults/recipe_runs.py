@@ -1,10 +1,8 @@
-"""Trains one case, in a process of its own."""
+"""Trains one set-up of OpenNMT-py or Eole."""
 
-import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,33 +11,28 @@ import yaml
 from onmt_gradlog import NonFiniteGradient
 from onmt_gradlog.cli import train as commands
 
-from . import plain_loop
-from .cases import EOLE, WATCH, Case
 from .corpus_faults import Pairs
+from .programs.job import RUN_FOLDER
+from .recipes import EOLE, Case
 
-RUN_FOLDER = "run"
-_VALIDATION_LINES = 300
+VALIDATION_LINES = 300
 _MOST_WORDS = 8000  # More would make the cases with real sentences slow.
+_SIZE, _SEED = 60, 6
 
 
-def train(case: Case, pairs: Pairs, folder: Path, size: int, seed: int) -> None:
-    os.chdir(folder)
-    log = os.open("log", os.O_WRONLY | os.O_CREAT)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
-    if case.trainer == WATCH:
-        with suppress(NonFiniteGradient):
-            plain_loop.train(case.corpus(pairs), folder / RUN_FOLDER, size, seed, **case.keys)
-        return
-    config = _data(case, pairs) | {"seed": seed, "hidden_size": size, "word_vec_size": size}
-    config |= {"transformer_ff": 2 * size, "batch_size": 32, "bucket_size": 2048, "num_workers": 0}
+def write_config(case: Case, corpora: Mapping[str, Pairs]) -> str:
+    """Writes the case's files into the present folder, and returns the name of its config."""
+    config = _data(case, corpora["sentences" if case.needs_sentences else "words"])
+    config |= {"seed": _SEED, "hidden_size": _SIZE, "word_vec_size": _SIZE, "num_workers": 0}
+    config |= {"transformer_ff": 2 * _SIZE, "batch_size": 32, "bucket_size": 2048}
     config |= {"train_steps": 500, "valid_steps": 50, "log_all": True, "gradlog_dir": RUN_FOLDER}
+    config["gradlog_every"] = 5
     if case.pretraining:
-        _launch(case, config | {**case.pretraining, "gradlog_dir": "pretraining"})
+        train(case, _written(case, config | {**case.pretraining, "gradlog_dir": "pretraining"}))
         config["train_from"] = "model_step_500.pt"
     if case.fork:
         _change_opennmt(case.fork)
-    _launch(case, config | dict(case.keys))
+    return _written(case, config | dict(case.keys))
 
 
 def _data(case: Case, pairs: Pairs) -> dict[str, Any]:
@@ -47,8 +40,8 @@ def _data(case: Case, pairs: Pairs) -> dict[str, Any]:
     for side, lines in zip(("src", "tgt"), zip(*pairs, strict=True), strict=True):
         counts = Counter(word for line in lines for word in line.split()).most_common(_MOST_WORDS)
         Path(f"vocab.{side}").write_text("".join(f"{w}\t{n}\n" for w, n in counts), "utf-8")
-    training, half = pairs[:-_VALIDATION_LINES], len(pairs) // 2
-    corpora = {"corpus": case.corpus(training), "valid": pairs[-_VALIDATION_LINES:]}
+    training, half = pairs[:-VALIDATION_LINES], len(pairs) // 2
+    corpora = {"corpus": case.corpus(training), "valid": pairs[-VALIDATION_LINES:]}
     if case.second_corpus:
         corpora |= {"corpus": training[:half], "second": case.second_corpus(training[half:])}
     data: dict[str, dict[str, str]] = {name: {} for name in corpora}
@@ -60,11 +53,15 @@ def _data(case: Case, pairs: Pairs) -> dict[str, Any]:
     return {"data": data, "src_vocab": "vocab.src", "tgt_vocab": "vocab.tgt"}
 
 
-def _launch(case: Case, config: dict[str, Any]) -> None:
-    if case.trainer == EOLE:
-        config = _for_eole(config)
-    Path("config.yaml").write_text(yaml.safe_dump(config))
-    sys.argv[1:] = ["-config", "config.yaml"]
+def _written(case: Case, config: dict[str, Any]) -> str:
+    Path("config.yaml").write_text(
+        yaml.safe_dump(_for_eole(config) if case.trainer == EOLE else config)
+    )
+    return "config.yaml"
+
+
+def train(case: Case, config: str) -> None:
+    sys.argv[1:] = ["-config", config]
     try:
         commands.main_for_eole() if case.trainer == EOLE else commands.main()
     except SystemExit as stop:
@@ -80,6 +77,7 @@ def _for_eole(keys: Mapping[str, Any]) -> dict[str, Any]:
     model["embeddings"] = embeddings = {"word_vec_size": keys["word_vec_size"]}
     training = {name: keys[name] for name in TrainingConfig.model_fields if name in keys}
     training["dropout"] = [training.get("dropout", 0.3)]
+    training["accum_count"] = [training.get("accum_count", 1)]
     if keys["encoder_type"] == "transformer":
         model |= {"architecture": "transformer", "heads": keys["heads"]}
         model["transformer_ff"] = keys["transformer_ff"]
@@ -88,7 +86,7 @@ def _for_eole(keys: Mapping[str, Any]) -> dict[str, Any]:
         training["param_init_method"] = "xavier_uniform"
     else:
         model |= {"architecture": "rnn", "encoder": {"encoder_type": "brnn"}}
-    top = ("data", "src_vocab", "tgt_vocab", "seed", "log_all", "gradlog_dir")
+    top = ("data", "src_vocab", "tgt_vocab", "seed", "log_all", "gradlog_dir", "gradlog_every")
     return {name: keys[name] for name in top} | {"model": model, "training": training}
 
 

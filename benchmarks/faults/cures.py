@@ -1,0 +1,89 @@
+"""Applies `fix` to each faulty set-up of OpenNMT-py and Eole, and trains again."""
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import yaml
+
+from onmt_gradlog import open_run
+from onmt_gradlog.cli.main import main
+
+from ..workload import print_table
+from . import recipe_runs, recipes
+from .corpus_faults import Pairs
+from .detection import in_forks, in_new_folder
+from .programs.job import RUN_FOLDER
+from .recipes import Case
+
+_ENOUGH = 0.8
+
+
+class Accuracies(NamedTuple):
+    """Of the last validation. `cured` is NaN if `fix` changed nothing."""
+
+    faulty: float
+    cured: float = math.nan
+
+
+def measure(corpora: Mapping[str, Pairs], only: str) -> None:
+    cases = [
+        c for c in (*recipes.TUNING, *recipes.UNSEEN) if c.causes and not c.fork and only in c.title
+    ]
+    cases = [case for case in cases if not case.needs_sentences]  # Too little is learnt there.
+    twins = list({repr(_twin(case)): _twin(case) for case in cases}.values())
+    results = in_forks(partial(_run, corpora), [*cases, *twins])
+    healthy = {
+        repr(twin): one.faulty for twin, one in zip(twins, results[len(cases) :], strict=True)
+    }
+    rows, regained, worse = [], 0, 0
+    for case, (faulty, cured) in zip(cases, results, strict=False):
+        goal = healthy[repr(_twin(case))]
+        if not math.isnan(cured):
+            is_enough = cured - faulty >= _ENOUGH * (goal - faulty)
+            regained += is_enough
+            worse += cured < faulty
+            shown = f"{cured:.1f}" if is_enough else f"**{cured:.1f}**"
+            rows.append([case.title, case.trainer, f"{faulty:.1f}", shown, f"{goal:.1f}"])
+    title = (
+        f"fix changes {len(rows)} of {len(cases)} faulty set-ups. {regained} of those regain "
+        f"{_ENOUGH:.0%} of the gap in validation accuracy, and {worse} end worse."
+    )
+    print_table(title, ["Fault", "Trainer", "Faulty", "Cured", "Healthy twin"], rows)
+
+
+def _twin(case: Case) -> Case:
+    """The healthy set-up that this one was made from."""
+    bases = (recipes.SHARED, recipes.DEEP, recipes.TRANSFORMER, recipes.RNN, recipes.SGD)
+    base = max(
+        reversed(bases),
+        key=lambda keys: sum(
+            1 if case.keys.get(k) == v else -1 if k not in case.keys else 0 for k, v in keys.items()
+        ),
+    )
+    return Case("", case.trainer, base)
+
+
+def _run(corpora: Mapping[str, Pairs], case: Case) -> Accuracies:
+    with in_new_folder(case.title):
+        config = recipe_runs.write_config(case, corpora)
+        recipe_runs.train(case, config)
+        faulty = _accuracy(RUN_FOLDER)
+        if not case.causes:
+            return Accuracies(faulty)
+        with suppress(SystemExit):
+            main(["fix", "-config", config, "-output", "fixed.yaml"])
+        folder = yaml.safe_load(Path("fixed.yaml").read_text())["gradlog_dir"]
+        if folder == RUN_FOLDER:
+            return Accuracies(faulty)
+        recipe_runs.train(case, "fixed.yaml")
+        return Accuracies(faulty, _accuracy(folder))
+
+
+def _accuracy(folder: str) -> float:
+    """0 for a run that stopped before any validation."""
+    values = open_run(folder).validation().query("metric == 'accuracy'")["value"]
+    return float(values.iloc[-1]) if len(values) else 0.0

@@ -1,0 +1,70 @@
+"""Short trainings of a config with some changes, by which `fix` measures its cures."""
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+from tqdm import tqdm
+
+from ..nmt.config_file import with_changes
+from ..nmt.dry_run import silenced
+from ..store.reader import open_run
+from .frameworks import checked, framework_of
+
+_NEVER = 10**9
+
+
+class Scores(NamedTuple):
+    """Of validation at a trial's end, and its late training loss. NaN if it did not get there."""
+
+    accuracy: float = math.nan
+    perplexity: float = math.nan
+    loss: float = math.nan
+
+    def is_worse_than(self, other: "Scores") -> bool:
+        """By more than two short runs differ by chance."""
+        if math.isnan(self.perplexity):
+            return not math.isnan(other.perplexity)
+        return self.accuracy < other.accuracy - 2 and self.perplexity > 1.05 * other.perplexity
+
+
+def trial(config: str, changes: Mapping[str, object], steps: int) -> Scores:
+    """It saves nothing, and runs on the devices that the config names."""
+    framework = framework_of(config)
+    with TemporaryDirectory() as scratch:
+        path = Path(scratch, "trial.yaml")
+        path.write_text(with_changes(config, changes), "utf-8")
+        last = _first_step(str(path)) + steps - 1
+        of_steps = {"train_steps": last, "valid_steps": last, "save_checkpoint_steps": _NEVER}
+        keys = {framework.STEPS_SECTION + key: value for key, value in of_steps.items()}
+        outputs = {framework.MODEL_KEY: f"{scratch}/model", "gradlog_dir": f"{scratch}/run"}
+        quiet = {"log_file": f"{scratch}/log", "tensorboard": False, "log_gradients": True}
+        if framework.STEPS_SECTION:
+            quiet["trackio"] = False
+        path.write_text(with_changes(config, {**changes, **keys, **outputs, **quiet}), "utf-8")
+        progress = tqdm(
+            desc=f"trying {steps:,} steps", bar_format="{desc}", leave=False, disable=None
+        )
+        with progress, silenced(), suppress(Exception, SystemExit):  # A crash is a result too.
+            framework.train(["-config", str(path)])
+        return _scores(f"{scratch}/run", last)
+
+
+def _first_step(config: str) -> int:
+    with checked(config) as run:
+        return int(run.steps()["step"].min()) if len(run.steps()) else 1
+
+
+def _scores(folder: str, last: int) -> Scores:
+    if not Path(folder).is_dir():
+        return Scores()
+    run = open_run(folder)
+    steps, validation = run.steps(), run.validation()
+    if steps.empty or steps["step"].max() < last:
+        return Scores()
+    final = dict(validation.loc[validation["step"] == last, ["metric", "value"]].to_numpy())
+    loss = float(steps["loss"].tail(1 + len(steps) // 4).mean())
+    return Scores(final.get("accuracy", math.nan), final.get("perplexity", math.nan), loss)
