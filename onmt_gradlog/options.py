@@ -332,6 +332,9 @@ def misplaced_options(
 
 def add_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("Gradlog")
+    # The framework has a thousand lines of help, so ours come first, and its usage is left out.
+    parser._action_groups.insert(0, parser._action_groups.pop())
+    parser.usage = "%(prog)s -config FILE [flags]"
     for key, about in TABLE.items():
         # Naming the default ourselves stops argparse from adding "(default: None)".
         text = f"{about['meaning']} (default: {about['shown']})%(default).0s".replace("`", "")

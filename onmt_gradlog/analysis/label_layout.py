@@ -75,7 +75,9 @@ def padding_of(ids: ndarray) -> ndarray | None:
         run = np.cumprod(is_token[:, ::-1], axis=1)[:, ::-1].astype(bool)
         lengths = run.sum(axis=1)
         is_only_there = not (is_token & ~run)[:, 1:].any()
-        if is_only_there and lengths.max() > max(1, lengths.min()) and lengths.sum() > 3:
+        # A whole row of one token is rather a column, such as that of every line's start token.
+        do_lengths_vary = max(1, lengths.min()) < lengths.max() < ids.shape[1]
+        if is_only_there and do_lengths_vary and lengths.sum() > 3:
             return run[:, ::direction]
     return None
 

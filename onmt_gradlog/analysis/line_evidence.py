@@ -106,7 +106,7 @@ class LineEvidence:
             rows = f"corpus = {corpus}"
             (copies,) = run(f"SELECT AVG(is_copy) FROM scores WHERE {rows}").fetchone()
             usual = {"usual_gain": usual_gain, "usual_ratio": self._standardize("ratio", rows)}
-            known = {"copies_are_rare": copies < _COMMON, "is_strong": self.is_model_strong}
+            known = {"copies_are_rare": copies < _RARE, "is_strong": self.is_model_strong}
             run(f"UPDATE scores SET reason = {_REASON} WHERE {rows}", usual | known)
         (self.bad_lines,) = run("SELECT COUNT(reason) FROM scores").fetchone()
         run(

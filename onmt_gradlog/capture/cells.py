@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from ..util.intercept import is_replaced_by_others
 from . import unroll
 
 
@@ -41,7 +42,8 @@ def obstacle(module: nn.Module) -> str | None:
     """Why the equations of a cell type may not be what this module computes."""
     if cell_type(module) is None:
         return "it is none of torch's own RNNs"
-    if "forward" in vars(module) or type(module).forward not in (m.forward for m in _MODULES):
+    is_overridden = type(module).forward not in (known.forward for known in _MODULES)
+    if is_overridden or is_replaced_by_others(module, "forward"):
         return "it has a forward method of its own"
     if any(parameter.is_complex() for parameter in module.parameters()):
         return "its weights are complex"

@@ -26,6 +26,8 @@ _DEVICE = "cpu (the default), cuda or cuda:N"
 def main(argv: Sequence[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
     hide_opennmt_deprecations()
+    # By default, torch's idle threads spin. If a core is busy, they starve the one that has work.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal can encode every token.
         sys.stdout.reconfigure(errors="backslashreplace")
     with exit_on_error(PROGRAM):

@@ -25,6 +25,9 @@ class LaunchInfo(TypedDict, total=False):
     config: dict[str, object]  # The trainer's, by dotted name.
     parameters: list[ParameterInfo]
     terms: dict[str, object]  # The fields of `Terms`. Formats 1 and 2 lack this.
+    # Formats 1 to 3 lack these two, and `config_file`.
+    digest: str  # Of the text that is validated or traced. It is empty if that is not known.
+    classes: dict[str, str]  # Of the layers that have only a number for a name.
     # Only a trace has these two.
     checkpoint: str
     text: list[str]  # The paths of the traced files.

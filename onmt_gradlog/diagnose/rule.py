@@ -103,6 +103,7 @@ class Rule:
     sign_of: ClassVar[Trouble | None] = None
     leads_to: ClassVar[tuple[Trouble, ...]] = ()
     is_from_start: ClassVar[bool] = False  # Its fault was there before it could be seen.
+    voids_scores: ClassVar[bool] = False  # Such a run is not ranked against others.
     # One cause gives one finding. A rule may find one for each name, or one at each step, or
     # revise its finding as the run goes on.
     repeats: ClassVar[Repeats] = "never"

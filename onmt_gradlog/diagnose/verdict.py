@@ -35,6 +35,10 @@ def title_of(finding: Finding) -> str:
     return getattr(_rule_of(finding), "title", finding.rule)
 
 
+def voids_scores(finding: Finding) -> bool:
+    return finding.is_problem and _rule_of(finding).voids_scores
+
+
 def without_revised(findings: Sequence[Finding]) -> list[Finding]:
     latest = {one.rule: one for one in findings if _rule_of(one).repeats == "revised"}
     return [one for one in findings if latest.get(one.rule, one) is one]

@@ -62,7 +62,7 @@ class GradlogCallback(transformers.TrainerCallback):
     """
 
     def __init__(self, **options: object) -> None:
-        self._options = loop_options(options, "GradlogCallback", default_interval=None)
+        self._options = loop_options(options, "GradlogCallback")
         self._training: _Training | None = None
         # No event tells a callback that training has ended in an error, so we stand around `train`.
         around_train = ExitStack()

@@ -45,7 +45,7 @@ class GradlogCallback(Callback):
     """
 
     def __init__(self, **options: object) -> None:
-        self._options = loop_options(options, "GradlogCallback", default_interval=None)
+        self._options = loop_options(options, "GradlogCallback")
         self._fit: _Fit | None = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:

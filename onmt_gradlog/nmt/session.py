@@ -23,6 +23,7 @@ from ..training.quantities.batch_lines import TokenCheck
 from ..training.quantities.hidden_states import HiddenStates
 from ..training.quantity import Passes
 from ..training.recorder import Recorder
+from ..training.schedule import default_intervals
 from ..util.messages import describe_error, logger
 from ..util.shadow import shadow
 from .accumulation import Accumulation, StepWork
@@ -43,7 +44,7 @@ class Session:
         self.undo = ExitStack()
         self._host = host
         with host.ranks.failing_together():
-            self._prepare(options.for_run(train_steps, host.default_folder), train_steps)
+            self._prepare(options, train_steps)
         self._checkpointing = Checkpointing(host, self._recorder)
         with host.ranks.failing_together():
             if self._recorder.is_writer:
@@ -152,12 +153,16 @@ class Session:
     def _prepare(self, options: Options, train_steps: int) -> None:
         """Finds everything that can be wrong with the options, before the folder is touched."""
         host, first_step = self._host, self._host.optim.training_step
+        defaults, options = (
+            default_intervals(options),
+            options.for_run(train_steps, host.default_folder),
+        )
         parameters = Parameters(host.model, lambda: host.groups, host.optim._optimizer)
         last_step = train_steps if train_steps > 0 else None
         why_no_hooks = "" if host.sees_states else "the model is compiled"
         trainer = (host.preflight and host.preflight.trainer) or host.trainer
         self._recorder = Recorder(
-            options, parameters, trainer, host.ranks, first_step, last_step, why_no_hooks
+            options, parameters, trainer, host.ranks, first_step, last_step, why_no_hooks, defaults
         )
         self._passes = Accumulation(host, self._recorder)
         if self._recorder.is_writer and (adapter := self._adapter):

@@ -47,7 +47,7 @@ def trace_to_folder(
 
     Every checkpoint and line is checked before anything is written. Returns the number of lines.
     """
-    by_step: dict[int, str] = {}
+    by_step, architectures = dict[int, str](), set[object]()
     for path in checkpoints:
         loaded = None  # Before the next one is read.
         loaded = load(path)
@@ -57,6 +57,12 @@ def trace_to_folder(
                 "into two folders, which report can compare"
             )
         by_step[loaded.step] = path
+        architectures.add(_architecture(loaded))
+        if len(architectures) > 1:
+            raise UsageError(
+                f"{checkpoints[0]} and {path} are of different models; trace them into two "
+                "folders, which report can compare"
+            )
         if not (lines := Tracer(loaded, request).count_lines()):
             raise UsageError(f"{request.corpus.src.name} is empty")
     distances = WeightDistances() if len(by_step) > 1 else None
@@ -68,6 +74,14 @@ def trace_to_folder(
             place = _Place(index > 0, index == len(by_step) - 1)
             _write_step(loaded, path, request, output, place, distances, progress.update)
     return lines
+
+
+def _architecture(loaded: Loaded) -> object:
+    """The names and the shapes of the weights. A vocabulary may grow during training."""
+    return frozenset(
+        (name, weight.shape[1:] if "emb" in name or "generator" in name else weight.shape)
+        for name, weight in loaded.adapter.model.named_parameters()
+    )
 
 
 def _write_step(
@@ -83,7 +97,7 @@ def _write_step(
     parameters, options = tracer.parameters, Options(log_gradients=True)
     about = launches.describe(loaded.trainer, None, parameters.inventory())
     texts = [text.name for text in (request.corpus.src, request.corpus.tgt) if text is not None]
-    about |= {"checkpoint": path, "text": texts}
+    about |= {"checkpoint": path, "text": texts, "digest": launches.digest_of(texts)}
     destination, boundary = StrictDestination(is_writer=True), NoBoundary()
     destination.open(
         RunWriter(output, loaded.step, about, key="-output", continues=lambda _: place.continues)

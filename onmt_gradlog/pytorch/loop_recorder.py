@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from multiprocessing.util import Finalize
 from pathlib import Path
@@ -25,6 +26,7 @@ from ..training.quantities.batch_lines import TokenCheck
 from ..training.quantities.hidden_states import HiddenStates
 from ..training.quantity import Passes
 from ..training.recorder import Recorder
+from ..training.schedule import default_intervals
 from ..training.step import Step
 from ..util.messages import logger
 from ..util.protocols import LossScaler
@@ -50,11 +52,9 @@ _NEED_A_TRANSLATION_MODEL = (
 _open_recorders: list["LoopRecorder"] = []
 
 
-def loop_options(
-    given: Mapping[str, object], caller: str, default_interval: int | None = 1
-) -> Options:
-    """`caller` is what the user called. Without an interval, the run's length decides it."""
-    options = parse_options({"gradlog_every": default_interval, **given})
+def loop_options(given: Mapping[str, object], caller: str) -> Options:
+    """`caller` is what the user called."""
+    options = parse_options(given)
     for key in _NEED_A_TRANSLATION_MODEL:
         if getattr(options, key):
             raise UsageError(f"{key}: {caller} cannot do this; it needs OpenNMT-py or Eole")
@@ -84,6 +84,9 @@ class LoopRecorder:
         if not self.is_active:  # The caller may still want its clipping, which needs steps.
             logger.warning(NOTHING_ON)
             options = parse_options({"gradlog_on_nonfinite": "continue"})
+        defaults = default_intervals(options)
+        if last_step is None and options.gradlog_every is None:
+            options = replace(options, gradlog_every=1)
         self.options = options = options.for_run(last_step or 0, default_folder)
         self.folder = Path(options.gradlog_dir).resolve()
         self.optimizer = optimizer
@@ -96,7 +99,14 @@ class LoopRecorder:
         self._hooks = ExitStack()
         why_no_hooks = why_no_hooks or why_hooks_fail(model)
         self._recorder = Recorder(
-            options, self.parameters, trainer, Ranks(), first_step, last_step, why_no_hooks
+            options,
+            self.parameters,
+            trainer,
+            Ranks(),
+            first_step,
+            last_step,
+            why_no_hooks,
+            defaults,
         )
         self._is_retry = is_retry
         self._is_stepping = self._has_explained_losses = False

@@ -54,7 +54,13 @@ def attention_entropy(runs: Comparison) -> Figure | None:
         of_heads = member.scalars("activation", "entropy", "layer")
         return member.scalars("state", "entropy", "state") if of_heads.empty else of_heads
 
-    return _draw(runs, table, "Attention entropy, in nats", _as_curves)
+    title = "Attention entropy, in nats"
+    if runs.only:
+        return _draw(runs, table, title, _as_curves)
+    # On a logarithmic axis, one run whose entropy has collapsed would flatten the others.
+    return curves.small_multiples(
+        runs, {one: table(one) for one in runs.members}, title, is_linear=True
+    )
 
 
 def corpus_loss(runs: Comparison) -> Figure | None:

@@ -12,15 +12,15 @@ import pandas as pd
 
 from ..datatypes.findings import Checks, Finding
 from ..datatypes.launch_info import LaunchInfo
-from ..diagnose.verdict import Problem, problems
+from ..datatypes.option_kinds import affects_training
+from ..diagnose.verdict import Problem, problems, voids_scores
 from ..errors import UsageError
+from ..store.folder import TRANSLATIONS
 from ..store.reader import Run, Snapshot, checks_of, open_run
 from ..util.messages import shortened
 from .line_summary import LineSummary, summarize_lines
 from .wording import fitted
 
-# Where a run put its files says nothing of the experiment.
-_PLACES = ("save_model", "model_path", "save_data", "log_file", "tensorboard", "exp")
 _OURS_THAT_TRAIN = ("gradlog_edits", "gradlog_on_nonfinite")
 
 
@@ -77,11 +77,40 @@ class Member:
     def is_trace(self) -> bool:
         return self.info.get("command") in ("trace", "check -model")
 
+    @property
+    def is_decoded(self) -> bool:
+        return self.is_trace and (self.run.path / TRANSLATIONS).exists()
+
+    @property
+    def last_step(self) -> int:
+        return int(self.steps["step"].max()) if len(self.steps) else 0
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether it has not reached the step that its config names, and was meant to."""
+        config = self.info["config"]
+        planned = config.get("train_steps") or config.get("max_steps")
+        may_end_sooner = self.is_trace or config.get("early_stopping") or config.get("single_pass")
+        return isinstance(planned, int) and self.last_step < planned and not may_end_sooner
+
+    @cached_property
+    def has_void_scores(self) -> bool:
+        has_stopped = not self.is_trace and self.steps["skipped"].tail(1).any()
+        return any(voids_scores(one) or (has_stopped and one.is_problem) for one in self.findings)
+
+    @cached_property
+    def is_classifier(self) -> bool:
+        """Its rows have one label each, and so no tokens."""
+        return len(self.lines.worst) > 0 and bool((self.lines.worst["tokens"] == 1).all())
+
     @cached_property
     def settings(self) -> dict[str, str]:
         info = self.info
         known = {key: info["options"].get(key) for key in _OURS_THAT_TRAIN if info["config"]}
-        known |= {key: value for key, value in info["config"].items() if not _is_place(key)}
+        known |= {key: value for key, value in info["config"].items() if affects_training(key)}
+        if digest := info.get("digest"):  # The validation text counts, and not where it lay.
+            known = {key: v for key, v in known.items() if not key.startswith("data.valid.path_")}
+            known["scored text"] = digest[:8]
         return {"framework": str(info["framework"])} | {key: _text(v) for key, v in known.items()}
 
     def scalars(self, kind: str, stat: str, level: str) -> pd.DataFrame:
@@ -90,7 +119,9 @@ class Member:
             self._tables[kind, level] = self.run.scalars(kind, level=level)
         long = self._tables[kind, level]
         long = long[long["stat"] == stat].drop_duplicates(["step", "name"], keep="last")
-        return long.pivot(index="step", columns="name", values="value")[long["name"].unique()]
+        table = long.pivot(index="step", columns="name", values="value")[long["name"].unique()]
+        classes = self.info.get("classes", {}) if level == "layer" else {}
+        return table.rename(columns={name: f"{name} ({kind})" for name, kind in classes.items()})
 
     def with_nonfinite(self, kind: str, stat: str, level: str) -> pd.DataFrame:
         """As `scalars`, but with infinity wherever some of the values were not finite."""
@@ -171,7 +202,9 @@ def _by_seed(members: Sequence[Member]) -> list[list[Member]]:
         settings = dict(member.settings)
         # Of a plain loop, we know too few of the settings to say that two runs are alike.
         is_known = settings.pop("seed", None) is not None and member.info["command"] == "train"
-        families[json.dumps(settings, sort_keys=True) if is_known else id(member)].append(member)
+        families[
+            json.dumps(settings, sort_keys=True) if is_known else str(member.run.path.resolve())
+        ].append(member)
     return list(families.values())
 
 
@@ -186,9 +219,20 @@ def _named(families: list[list[Member]]) -> dict[str, list[Member]]:
     if not (0 < len(options) <= 2 and len(set(names)) == len(names) and max(map(len, names)) < 70):
         names = [shortened(", ".join(member.label for member in one), 200) for one in families]
     return {
-        f"{name} ({len(family)} seeds)" if len(family) > 1 else name: family
+        f"{name} ({seeds} seeds)" if (seeds := len(one_per_seed(family))) > 1 else name: family
         for name, family in zip(names, families, strict=True)
     }
+
+
+def one_per_seed(family: Sequence[Member]) -> list[Member]:
+    """A run that repeats another's seed is no further evidence. A seed under 1 is a random one."""
+
+    def seed_of(member: Member) -> object:
+        seed = member.info["config"].get("seed")
+        is_set = isinstance(seed, int) and seed > 0 and member.info["command"] == "train"
+        return json.dumps(member.settings) if is_set else member.run.path.resolve()
+
+    return list({seed_of(member): member for member in reversed(family)}.values())[::-1]
 
 
 def _differences(members: Mapping[str, Member] | Mapping[int, Member]) -> pd.DataFrame:
@@ -199,10 +243,6 @@ def _differences(members: Mapping[str, Member] | Mapping[int, Member]) -> pd.Dat
     differs = table[described].fillna("-").nunique(axis=1) > 1
     differs["framework"] = table.loc["framework"].nunique() > 1
     return table[differs].fillna("-")
-
-
-def _is_place(key: str) -> bool:
-    return any(key == place or key.startswith(f"{place}_") for place in _PLACES)
 
 
 def _text(value: object) -> str:

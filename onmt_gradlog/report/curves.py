@@ -21,48 +21,71 @@ TITLES = {
 }
 # In a comparison, a curve is cut off at this many times the highest value of the lowest curve.
 _CEILING_FACTOR = 1000
+_OVER_SOUND_RUNS = 2  # The same for the runs that have no problem, if another has one.
+_MOST_LABELS = 5
 
 # For each curve's label: steps down, and a column for each of the runs that it is the mean of.
 Curves = Mapping[str, pd.DataFrame]
+Marks = Mapping[int, str]  # The steps of findings, each with its rule.
 
 
-def step_curve(runs: Comparison, column: str, marks: Sequence[int] = ()) -> Figure | None:
-    """`marks` are the steps of findings."""
+def step_curve(runs: Comparison, column: str, marks: Marks | None = None) -> Figure | None:
     title = "Loss" if column == "loss" and runs.are_traces else TITLES.get(column, column)
     return curve(runs, lambda member: member.step_values(column), title, marks)
 
 
-def validation_curve(runs: Comparison, metric: str) -> Figure | None:
-    return curve(runs, lambda member: member.scores(metric), f"Validation {metric}")
+def validation_curve(runs: Comparison, metric: str, marks: Marks | None = None) -> Figure | None:
+    return curve(runs, lambda member: member.scores(metric), f"Validation {metric}", marks)
 
 
 def curve(
-    runs: Comparison, values: Callable[[Member], pd.Series], title: str, marks: Sequence[int] = ()
+    runs: Comparison, values: Callable[[Member], pd.Series], title: str, marks: Marks | None = None
 ) -> Figure | None:
     """One curve for each family of runs."""
     curves = by_family(runs, values)
     if not curves:
         return None
-    traces, axes = _panel(curves, list(runs.families), BUCKETS, may_cut_off=True)
+    traces, axes = _panel(curves, list(runs.families), BUCKETS, _ceiling(runs, curves))
     if runs.only:
         traces[0]["showlegend"] = False
     line = {"color": style.FINDING, "width": 1, "dash": "dot"}
     shapes = [
         {"type": "line", "x0": step, "x1": step, "y0": 0, "y1": 1, "yref": "paper", "line": line}
-        for step in marks
+        for step in marks or ()
     ]
-    return _figure(traces, title, axes | {"shapes": shapes})
+    return _figure(traces, title, axes | {"shapes": shapes, "annotations": _labels(marks or {})})
+
+
+def _labels(marks: Marks) -> list[Attributes]:
+    """Each rule is named once, and those that would overlap stand one under the other."""
+    firsts = {rule: step for step, rule in reversed(list(marks.items()))}
+    place = {"yref": "paper", "y": 1, "yanchor": "top", "showarrow": False, "bgcolor": "#ffffffcc"}
+    font = {"size": 10, "color": style.FINDING}
+    last = max(marks, default=0)
+    return [
+        {
+            **place,
+            "x": step,
+            "text": style.literal(rule),
+            "font": font,
+            "yshift": -13 * row,
+            "xanchor": "left" if step <= last / 2 or step < 3 else "right",
+        }
+        for row, (rule, step) in enumerate(
+            sorted(firsts.items(), key=lambda item: item[1])[:_MOST_LABELS]
+        )
+    ]
 
 
 def by_name(table: pd.DataFrame, title: str) -> Figure:
     """One run, with a curve for each column of the table."""
     curves = {name: table[[name]].dropna() for name in table}
-    traces, axes = _panel(curves, list(curves), BUCKETS // 4, may_cut_off=False)
+    traces, axes = _panel(curves, list(curves), BUCKETS // 4, math.inf)
     return _figure(traces, title, axes)
 
 
 def small_multiples(
-    runs: Comparison, tables: Mapping[Member, pd.DataFrame], title: str
+    runs: Comparison, tables: Mapping[Member, pd.DataFrame], title: str, is_linear: bool = False
 ) -> Figure | None:
     """A panel for each layer or parameter, in which the families can be told apart."""
     names = list(dict.fromkeys(name for table in tables.values() for name in table))
@@ -76,12 +99,14 @@ def small_multiples(
     for panel, name in enumerate(names, 1):
         values = {member: table[name].dropna() for member, table in tables.items() if name in table}
         curves = by_family(runs, values.get)
-        traces, axes = _panel(curves, list(runs.families), 150, may_cut_off=True, panel=panel)
+        traces, axes = _panel(curves, list(runs.families), 150, _ceiling(runs, curves), panel)
         for trace in traces:
             if trace["name"] in in_legend:
                 trace["showlegend"] = False
             trace.setdefault("meta", name)
             in_legend.add(trace["name"])
+        if is_linear:
+            axes[style.axis_name("yaxis", panel)] = {"rangemode": "tozero", "automargin": True}
         if panel <= len(names) - columns:  # Only the lowest row says "step".
             del axes[style.axis_name("xaxis", panel)]["title"]
         data += traces
@@ -128,10 +153,9 @@ def _figure(traces: list[Attributes], title: str, layout: Mapping[str, object]) 
 
 
 def _panel(
-    curves: Curves, labels: Sequence[str], buckets: int, may_cut_off: bool, panel: int = 1
+    curves: Curves, labels: Sequence[str], buckets: int, ceiling: float, panel: int = 1
 ) -> tuple[list[Attributes], dict[str, Attributes]]:
     """The traces and the axes of one panel. A curve's place in `labels` gives its colour."""
-    ceiling = _ceiling(curves) if may_cut_off else math.inf
     on_axes = {"xaxis": style.axis_name("x", panel), "yaxis": style.axis_name("y", panel)}
     traces = [
         trace | on_axes
@@ -152,8 +176,16 @@ def _panel(
     return traces, axes | style.mark_axis(panel)
 
 
-def _ceiling(curves: Curves) -> float:
+def _ceiling(runs: Comparison, curves: Curves) -> float:
     """Without it, one run that diverged would flatten all the others."""
+    sound = [
+        table
+        for label, table in curves.items()
+        if not any(one.problems for one in runs.families[label])
+    ]
+    highest = max((table.replace(math.inf, math.nan).max().max() for table in sound), default=0)
+    if len(sound) < len(curves) and highest > 0:
+        return float(_OVER_SOUND_RUNS * highest)
     peaks = [table.replace(math.inf, math.nan).max().min() for table in curves.values()]
     if sum(table.shape[1] for table in curves.values()) == 1:
         return math.inf

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
+from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -55,7 +56,9 @@ def over_steps(values: pd.DataFrame, title: str) -> Figure:
         "tickvals": ticks,
         "ticktext": [f"{firsts[i]:,}" for i in ticks],
     }
-    return _rows([scaled, *_special_cells(special, when)], names, xaxis, title)
+    figure = _rows([scaled, *_special_cells(special, when)], names, xaxis, title)
+    cast(Attributes, figure["layout"]["meta"])["steps"] = firsts  # For the page's script.
+    return figure
 
 
 def saturation(sentences: Iterable[Sentence], end: str, step: int) -> Figure | None:

@@ -10,6 +10,7 @@ from ..store.line_frames import as_frame
 from ..store.reader import Run, lines_by_step
 
 LINES_OF_A_STEP = 5
+_STANDS_OUT = 1.5  # Times the median loss of its step.
 _STEPS_AT_ONCE = 2000
 _CORPUS_POINTS = 200
 
@@ -17,7 +18,7 @@ _CORPUS_POINTS = 200
 class LineSummary(NamedTuple):
     """The worst lines of every step, and the loss of each corpus."""
 
-    # The columns of `Run.lines`, and `excess`. Within a step, the highest excess comes first.
+    # The columns of `Run.lines`, `excess` and `stands_out`. A step's highest excess comes first.
     worst: pd.DataFrame
     # Steps down, and corpora across. Each value covers the steps since the row above.
     corpus_losses: pd.DataFrame
@@ -43,8 +44,13 @@ def _worst_of_each_step(lines: pd.DataFrame) -> pd.DataFrame:
     """
     usual = lines.groupby("step")["loss"].transform("median")
     excess = (lines["tokens"] * (lines["loss"] - usual)).where(np.isfinite(lines["loss"]), np.inf)
-    in_order = lines.assign(excess=excess).iloc[np.lexsort((-excess, lines["step"]))]
-    return in_order.groupby("step").head(LINES_OF_A_STEP)
+    # Where most lines of a step are NaN, the model is at fault and none of them is.
+    is_sound_step = np.isfinite(lines["loss"]).groupby(lines["step"]).transform("mean") >= 0.5
+    stands_out = ~(lines["loss"] <= _STANDS_OUT * usual)
+    in_order = lines.assign(excess=excess, stands_out=stands_out).iloc[
+        np.lexsort((-excess, lines["step"]))
+    ]
+    return in_order[is_sound_step.reindex(in_order.index)].groupby("step").head(LINES_OF_A_STEP)
 
 
 def _corpus_losses(sums: pd.DataFrame) -> pd.DataFrame:

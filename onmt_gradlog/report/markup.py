@@ -1,5 +1,6 @@
 """The HTML of the page's parts. Every text from a run is escaped here."""
 
+from collections.abc import Callable
 from html import escape
 
 import pandas as pd
@@ -10,6 +11,7 @@ from ..util.messages import counted, printable
 from .sections import Chart, Section
 
 _MOST_EFFECTS = 50
+Link = Callable[[Finding], str]  # The address of its evidence, or nothing.
 
 
 def text(plain: str) -> str:
@@ -56,14 +58,14 @@ def facts(by_label: dict[str, str]) -> str:
     return f"<dl>{''.join(rows)}</dl>"
 
 
-def problem(found: Problem) -> str:
+def problem(found: Problem, link: Link) -> str:
     """The cause is open, and its repeats and its effects are folded under it."""
-    content = _finding(found.cause)
+    content = _finding(found.cause, link)
     for title, others in (
         ("The same again", found.repeats),
         ("What followed from it", found.effects),
     ):
-        listing = "".join(map(_finding, others[:_MOST_EFFECTS]))
+        listing = "".join(_finding(other, link) for other in others[:_MOST_EFFECTS])
         if len(others) > _MOST_EFFECTS:
             listing += paragraph("run.findings() lists the rest.")
         if others:
@@ -71,16 +73,20 @@ def problem(found: Problem) -> str:
     return f"<article>{content}</article>"
 
 
-def note(finding: Finding) -> str:
-    return f'<article class="note">{_finding(finding)}</article>'
+def note(finding: Finding, link: Link) -> str:
+    return f'<article class="note">{_finding(finding, link)}</article>'
 
 
-def _finding(finding: Finding) -> str:
+def _finding(finding: Finding, link: Link) -> str:
     kind = "" if finding.is_problem else "Note: "
-    where = f"{finding.rule} at step {finding.step:,}: {finding.name}"
+    when = f" at step {finding.step:,}" if finding.step else ""
+    where, address = f"{finding.rule}{when}: {finding.name}", link(finding)
+    evidence = (
+        f'<a class="evidence" href="{escape(address)}">See it in the chart</a>' if address else ""
+    )
     return (
         f"<h3>{kind}{text(title_of(finding))} <small>{text(where)}</small></h3>"
-        f'<div class="message">{text(finding.message)}</div>'
+        f'<div class="message">{text(finding.message)}</div>{evidence}'
     )
 
 

@@ -10,6 +10,7 @@ import pandas as pd
 
 from ..datatypes.metrics import lower_is_better
 from ..datatypes.trainers import corpus_files
+from ..store.reader import flow_table
 from ..util.messages import counted, in_words, listed
 from .comparison import Comparison, Member
 from .wording import number
@@ -19,6 +20,7 @@ _COLUMNS = {
     "weight norm": ("weight", "norm"),
     "update ratio": ("update", "ratio"),
 }
+_LAGS = (0, 1, 2, 5, 10, 20)
 _DECODERS = {"transformer": "Transformer", "transformer_lm": "Language model", "cnn": "CNN"}
 
 
@@ -125,6 +127,8 @@ def _of_checkpoint(member: Member) -> dict[str, str]:
     if row["tokens"]:
         found["Loss"] = f"{number(row['loss'])} per token, over {counted(row['tokens'], 'token')}"
         found["Gradient norm"] = number(row["grad_norm"])
+    if member.is_decoded:
+        found["Targets"] = "the model's own translations, so the loss shows only how sure it is"
     return found
 
 
@@ -215,3 +219,15 @@ def side_by_side(runs: Comparison, level: str, column: str) -> pd.DataFrame:
 def _as_text(table: pd.DataFrame) -> pd.DataFrame:
     cells = [["-" if math.isnan(v) else number(v) for v in row] for row in table.to_numpy(float)]
     return pd.DataFrame(cells, table.index, table.columns).rename_axis(None)
+
+
+def last_flow(member: Member) -> tuple[int, pd.DataFrame]:
+    """The decoder's gradient norm at a few lags, for each layer."""
+    flow = flow_table(member.run, "decoder")
+    if flow.empty:
+        return 0, pd.DataFrame()
+    step = flow["step"].max()
+    shown = flow[(flow["step"] == step) & flow["lag"].isin(_LAGS)]
+    shown = shown.assign(name="decoder.l" + shown["layer"].astype(str) + "." + shown["signal"])
+    table = shown.pivot(index="name", columns="lag", values="norm")
+    return step, _as_text(table.rename(columns="lag {}".format).rename_axis(columns=None))

@@ -1,22 +1,26 @@
 """Puts the sections, plotly and our script into one file that needs no network."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import partial
 from importlib.resources import files
 from string import Template
 from typing import NamedTuple, cast
 
 from plotly.offline import get_plotlyjs
 
+from ..diagnose.verdict import rules_by_reason
 from ..errors import UsageError
 from . import markup, missing, overview, ranking, sections, style, worst
 from .comparison import Comparison, Member
+from .evidence_links import address
 from .sections import Section
 from .viewer import Viewer
 
 MAX_PROBLEMS = 50
 MAX_MARKS = 200
-_SCRIPTS = ("elements.js", "values.js", "charts.js", "worst.js", "viewer.js")
+_MOST_NOTES = 10
+_SCRIPTS = ("elements.js", "address.js", "values.js", "charts.js", "worst.js", "viewer.js")
 
 
 class Part(NamedTuple):
@@ -35,26 +39,30 @@ def render(
     if not runs.only and (steps or lines):
         raise UsageError("-steps and -lines choose the sentences of one run; a comparison has none")
     viewer = Viewer(runs.only, steps, lines).data() if runs.only else None
-    marks = sorted({finding.step for finding in runs.only.findings}) if runs.only else []
-    marks = style.spread(marks, MAX_MARKS)
+    marks = _marks(runs.only) if runs.only else {}
     learning, details = sections.learning(runs, marks), sections.details(runs, marks)
-    sentences = [Part("viewer", "Sentences", _asset("viewer.html"))] if viewer else []
+    charts = [chart for section in (learning, *details) for chart in section.charts]
+    chart_ids = [chart.id for chart in charts] + (
+        ["state-chart", "attention-chart"] if viewer else []
+    )
+    findings = _findings(runs, chart_ids)
+    sentences = [_viewer(runs.only)] if runs.only and viewer else []
 
-    beside, curves = _findings(runs) + _facts(runs), _parts([learning])
+    beside, curves = findings + _facts(runs), _parts([learning])
     if not runs.only:
         parts = _parts(sections.of_comparison(runs)) + curves + beside + _worst(runs)
         parts += _parts(details)
     elif runs.are_traces:
-        parts = _findings(runs) + sentences + _facts(runs) + curves + _parts(details)
+        parts = findings + sentences + _facts(runs) + curves + _parts(details)
     else:
         parts = beside + curves + _worst(runs) + _parts(details) + sentences
+    parts += _checks(runs)
     body = [part.html for part in parts]
     if runs.only and not runs.are_traces:  # Two columns bring the curves onto the first screen.
         left, right = (_joined(column) for column in (beside, curves))
         body[: len(beside + curves)] = [f'<div class="columns">{left}{right}</div>']
     body.append(markup.paragraph(missing.sentence(runs, [part.id for part in parts]), "missing"))
 
-    charts = [chart for section in (learning, *details) for chart in section.charts]
     data = {
         "charts": {chart.id: chart.figures for chart in charts},
         "stepLines": _step_lines(runs, learning, marks),
@@ -65,7 +73,9 @@ def render(
         heading=markup.text(overview.title(runs)),
         paths=markup.text(", ".join(paths)),
         verdict=_verdict(runs),
-        contents=" ".join(f'<a href="#{part.id}">{markup.text(part.title)}</a>' for part in parts),
+        contents=" ".join(
+            f'<a href="#at={part.id}">{markup.text(part.title)}</a>' for part in parts
+        ),
         style=_asset("page.css"),
         body="\n".join(body),
         # With no "<" left in the data, no token can close its script element.
@@ -80,24 +90,63 @@ def _verdict(runs: Comparison) -> str:
         sentences, is_trouble = [member.run.verdict(), overview.stop(member)], bool(member.problems)
     else:
         warning = ranking.different_data(runs)
-        sentences, is_trouble = [ranking.verdict(runs), warning], bool(warning)
+        has_trouble = (one.problems or ranking.why_not_ranked(runs, one) for one in runs.members)
+        sentences, is_trouble = [ranking.verdict(runs), warning], bool(warning) or any(has_trouble)
     text = markup.text(" ".join(filter(None, sentences)))
     return f'<p id="verdict" class="{"trouble" if is_trouble else "calm"}">{text}</p>'
 
 
-def _findings(runs: Comparison) -> list[Part]:
+def _marks(member: Member) -> dict[int, str]:
+    """The rule of the first finding at each of some steps. A cause comes before its effects."""
+    causes = [problem.cause for problem in member.problems]
+    by_step = {one.step: one.rule for one in reversed([*causes, *member.findings]) if one.step}
+    return {step: by_step[step] for step in style.spread(sorted(by_step), MAX_MARKS)}
+
+
+def _findings(runs: Comparison, charts: Collection[str]) -> list[Part]:
     content = ""
     for member in runs.members:
         found = member.problems
+        steps = member.run.state_steps if runs.only else []
+        link = partial(
+            address, charts=charts if runs.only else (), metrics=runs.metrics, state_steps=steps
+        )
         if found and not runs.only:
             verdict = f"{member.label}: {member.run.verdict()} {overview.stop(member)}"
             content += markup.paragraph(verdict)
-        content += "".join(map(markup.problem, found[:MAX_PROBLEMS]))
+        content += "".join(markup.problem(one, link) for one in found[:MAX_PROBLEMS])
         if len(found) > MAX_PROBLEMS:
             more = len(found) - MAX_PROBLEMS
             content += markup.paragraph(f"onmt-gradlog show lists the other {more:,}.")
-        content += "".join(map(markup.note, member.notes[:MAX_PROBLEMS]))
+        if command := overview.fix_of_run(member):
+            content += f"<p>To apply the cures, run <code>{markup.text(command)}</code></p>"
+        if runs.only:
+            content += "".join(markup.note(note, link) for note in member.notes[:_MOST_NOTES])
     return [_part("findings", "Findings", content)] if content else []
+
+
+def _checks(runs: Comparison) -> list[Part]:
+    checks = runs.only.checks if runs.only else None
+    if checks is None:
+        return []
+    passed = [check.rule for check in checks.rules if check.outcome == "passed"]
+    lists = {"Passed": ", ".join(passed) or "none"}
+    not_run = rules_by_reason(checks, only_important=False)
+    reasons = "".join(
+        f"<li>{markup.text(', '.join(rules))}: {markup.text(reason)}</li>"
+        for reason, rules in not_run.items()
+    )
+    content = markup.facts(lists) + (f"<h3>Not run</h3><ul>{reasons}</ul>" if reasons else "")
+    return [_part("checks", "Checks", content)]
+
+
+def _viewer(member: Member) -> Part:
+    translates = member.info.get("terms", {}).get("translates", member.info["command"] != "watch")
+    title, row, source = (
+        ("Sentences", "Sentence", "Source") if translates else ("States", "Sample", "Input")
+    )
+    html = Template(_asset("viewer.html")).substitute(title=title, row=row, source=source)
+    return Part("viewer", title, html)
 
 
 def _facts(runs: Comparison) -> list[Part]:
@@ -126,16 +175,17 @@ def _worst(runs: Comparison) -> list[Part]:
 def _worst_of(member: Member) -> str:
     reading = "The steps whose loss or gradient norm rose most. A healthy run has some too."
     of_steps = markup.paragraph(reading) + markup.table(worst.steps(member))
-    if member.lines.worst.empty:
+    lines = worst.lines(member)
+    if lines.empty:
         of_lines = markup.paragraph(worst.why_no_lines(member))
     else:
         reading = f"The {worst.noun(member)}s that added most to the loss of their step."
-        of_lines = markup.paragraph(reading) + markup.table(worst.lines(member), ends_in_text=True)
+        of_lines = markup.paragraph(reading) + markup.table(lines, "corpus and files" in lines)
     return f'<div class="columns"><div>{of_steps}</div><div>{of_lines}</div></div>'
 
 
 def _step_lines(
-    runs: Comparison, learning: Section, marks: Sequence[int]
+    runs: Comparison, learning: Section, marks: Collection[int]
 ) -> dict[str, object] | None:
     """The worst lines of every step that the reader can click."""
     if not runs.only or runs.are_traces:

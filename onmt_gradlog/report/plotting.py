@@ -43,7 +43,7 @@ def plot(subject: object, chart: str, **choices: object) -> graph_objects.Figure
         columns = dict.fromkeys(name for member in runs.members for name in member.steps)
         del columns["step"], columns["site"]
         offered = {
-            prefix + name: partial(curves.validation_curve, runs, name)
+            prefix + name: partial(_validation_curve, runs, name)
             for name in runs.metrics
             for prefix in ("", "validation ")  # For a metric that is named like a column.
         }
@@ -63,3 +63,7 @@ def plot(subject: object, chart: str, **choices: object) -> graph_objects.Figure
 
 def _step_curve(runs: Comparison, column: str) -> Figure | None:
     return curves.step_curve(runs, column)
+
+
+def _validation_curve(runs: Comparison, metric: str) -> Figure | None:
+    return curves.validation_curve(runs, metric)

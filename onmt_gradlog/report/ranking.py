@@ -1,16 +1,19 @@
 """Which of several runs did best, and whether their scores can be compared at all."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
 import pandas as pd
 
 from ..datatypes.metrics import lower_is_better
+from ..diagnose.verdict import title_of
 from ..util.messages import in_words
-from .comparison import Comparison, Member
+from .comparison import Comparison, Member, one_per_seed
 from .wording import fitted, number
+
+Families = Mapping[str, Sequence[Member]]
 
 
 class Measure(NamedTuple):
@@ -22,17 +25,51 @@ class Measure(NamedTuple):
 
 
 def verdict(runs: Comparison) -> str:
-    """One sentence on which setting is better, or on why that cannot be said."""
-    measure = next((m for m in _measures(runs) if _can_rank(runs, m)), None)
+    """Each run that has a problem or did not finish, and then which setting is better."""
+    sentences = []
+    for member in runs.members:
+        unranked = why_not_ranked(runs, member)
+        if member.problems:
+            title = title_of(member.problems[0].cause)
+            ending = ", so it is not ranked" if unranked else ""
+            sentences.append(
+                f"{member.label} has a problem ({title[0].lower()}{title[1:]}){ending}."
+            )
+        elif unranked:
+            sentences.append(f"{member.label} is not ranked, since {unranked}.")
+    return " ".join([*sentences, _winner(runs)])
+
+
+def why_not_ranked(runs: Comparison, member: Member) -> str:
+    """A clause, or nothing."""
+    if member.has_void_scores:
+        return "its problem voids its scores"
+    sound = [other for other in runs.members if not other.has_void_scores]
+    if member.validation.empty and any(len(other.validation) for other in sound):
+        return f"it ended at step {member.last_step:,} without a validation"
+    if member.is_cut_short and not all(other.is_cut_short for other in sound):
+        return f"it ended early, at step {member.last_step:,}"
+    return ""
+
+
+def _winner(runs: Comparison) -> str:
+    if obstacle := why_none_is_best(runs):
+        return f"{obstacle}, so none can be called better."
+    families = _ranked_families(runs)
+    measure = next((one for one in _measures(runs) if _can_rank(families, one)), None)
     if measure is None:
         return "These runs have no score in common, so none can be called better."
-    if different_data(runs):
-        return "These runs were scored on different data, so none can be called better."
-    values = {label: _values(family, measure) for label, family in runs.families.items()}
-    best, *others = _ranked(runs, measure)
+    values = {label: _values(family, measure) for label, family in families.items()}
+    best, *others = _in_order(families, measure)
+    if not others and len(values[best]) == 1:
+        score = f"its {measure.name} is {number(values[best][0])}"
+        if len(runs.families) == 1 and not any(why_not_ranked(runs, one) for one in runs.members):
+            return f"These runs have one setting and only one seed, and {score}."
+        return f"That leaves only {families[best][0].label}: {score}."
     if not others:
         low, high = number(min(values[best])), number(max(values[best]))
-        return f"These runs are one group, and their {measure.name} ranges from {low} to {high}."
+        subject = "These runs" if len(values[best]) == len(runs.members) else "The others"
+        return f"{subject} are one group, and their {measure.name} ranges from {low} to {high}."
     second = others[0]
     first_mean, second_mean = fmean(values[best]), fmean(values[second])
     if first_mean == second_mean:
@@ -45,50 +82,57 @@ def verdict(runs: Comparison) -> str:
             f"{number(spread)} between seeds, but by only {number(gap)} between {best} and "
             f"{second}."
         )
-    caveat = "" if runs.are_traces else _caveat(runs.families[best], runs.families[second])
+    caveat = "" if runs.are_traces else _caveat(families[best], families[second], measure)
     return (
         f"{best} is {'best' if others[1:] else 'better'}: its {measure.name} is "
         f"{number(first_mean)}, against {number(second_mean)} for {second}{caveat}."
     )
 
 
-def _caveat(best: Sequence[Member], second: Sequence[Member]) -> str:
+def _caveat(best: Sequence[Member], second: Sequence[Member], measure: Measure) -> str:
     """A clause that says why the better runs may not have the better setting."""
-    best_steps, second_steps = (max(map(_last_step, family)) for family in (best, second))
-    if best_steps > second_steps:
+    best_steps, second_steps = (max(one.last_step for one in family) for family in (best, second))
+    if best_steps > second_steps and "at step" not in measure.name:
         return f", though it has trained longer: to step {best_steps:,}, against {second_steps:,}"
     if len(best) == len(second) == 1:
         return ", though from only one seed each"
     return ""
 
 
-def _last_step(member: Member) -> int:
-    return int(max(member.steps["step"], default=0))
+def why_none_is_best(runs: Comparison) -> str:
+    """The start of a sentence, or nothing."""
+    if any(member.is_decoded for member in runs.members):
+        return "A decoded trace is scored on the model's own translations"
+    if different_data(runs):
+        return "These runs were scored on different data"
+    return "" if _ranked_families(runs) else "No run has sound scores"
 
 
 def different_data(runs: Comparison) -> str:
-    """A warning that names the files, or nothing if all the runs were scored on the same."""
-    files = list(dict.fromkeys(filter(None, map(_scored_on, runs.members))))
-    if len(files) < 2:
+    """A warning that names the files, or nothing if all the runs were scored on the same text."""
+    scored = [member for member in runs.members if _scored_on(member)]
+    files = list(dict.fromkeys(map(_scored_on, scored)))
+    digests = {member.info.get("digest") for member in scored}
+    if len(digests) > 1 and all(digests) and len(files) == 1:
+        return f"Warning: the text in {files[0]} was not the same for all the runs."
+    if len(files) < 2 or (len(digests) == 1 and all(digests)):
         return ""
     return f"Warning: the scores come from different files: {'; '.join(files)}."
 
 
 def results(runs: Comparison) -> pd.DataFrame:
     """A column for each run, and one for the mean of each family of several."""
-    headings = {}
-    for label, family in runs.families.items():
+    families, headings = _ranked_families(runs), {}
+    for label, family in families.items():
         headings[label] = family[0].label if len(family) == 1 else f"mean of {label}"
-    rows: dict[str, dict[str, str]] = {"steps": {}}
-    for member in runs.members:
-        rows["steps"][member.label] = f"{_last_step(member):,}"
+    rows = {"steps": {member.label: f"{member.last_step:,}" for member in runs.members}}
     for measure in _measures(runs):
         row = {m.label: number(v) for m in runs.members if (v := measure.value(m)) is not None}
-        for label, family in runs.families.items():
+        for label, family in families.items():
             if len(values := _values(family, measure)) > 1:
                 row[headings[label]] = number(fmean(values))
-        if len(runs.families) > 1 and _can_rank(runs, measure) and not different_data(runs):
-            best, second, *_ = (headings[label] for label in _ranked(runs, measure))
+        if len(families) > 1 and _can_rank(families, measure) and not why_none_is_best(runs):
+            best, second, *_ = (headings[label] for label in _in_order(families, measure))
             if row[best] != row[second]:
                 row[best] += " (best)"
         if row:
@@ -97,17 +141,36 @@ def results(runs: Comparison) -> pd.DataFrame:
         rows["steps clipped"] = {
             member.label: f"{(member.steps['clip_factor'] < 1).sum():,}" for member in runs.members
         }
-    rows["findings"] = {member.label: f"{len(member.findings):,}" for member in runs.members}
+    rows["problems"] = {member.label: f"{len(member.problems):,}" for member in runs.members}
+    if unranked := [member.label for member in runs.members if why_not_ranked(runs, member)]:
+        rows["ranked"] = {m.label: "no" if m.label in unranked else "yes" for m in runs.members}
     columns = dict.fromkeys([*(member.label for member in runs.members), *headings.values()])
     table = pd.DataFrame(rows).T.reindex(columns=list(columns)).fillna("-")
     return table.rename(columns=lambda heading: fitted(heading, 50))
 
 
+def _ranked_families(runs: Comparison) -> Families:
+    sound = {
+        label: one_per_seed([member for member in family if not why_not_ranked(runs, member)])
+        for label, family in runs.families.items()
+    }
+    return {label: family for label, family in sound.items() if family}
+
+
 def _measures(runs: Comparison) -> list[Measure]:
     """The one that should decide comes first."""
+    ranked = [member for family in _ranked_families(runs).values() for member in family]
 
-    def last_score(metric: str) -> Callable[[Member], float | None]:
-        return lambda member: next(iter(member.scores(metric).tail(1)), None)
+    def of_validation(metric: str) -> Measure:
+        steps = [set(member.scores(metric).index) for member in ranked]
+        shared = set.intersection(*steps) if steps else set()
+        if shared and any(max(own) > max(shared) for own in steps):
+            name, step = f"validation {metric} at step {max(shared):,}", max(shared)
+            return Measure(name, lambda one: one.scores(metric).get(step), lower_is_better(metric))
+        name = f"last validation {metric}"
+        return Measure(
+            name, lambda one: next(iter(one.scores(metric).tail(1)), None), lower_is_better(metric)
+        )
 
     def late_median(column: str) -> Callable[[Member], float | None]:
         def value(member: Member) -> float | None:
@@ -119,31 +182,31 @@ def _measures(runs: Comparison) -> list[Measure]:
 
     late = "{}" if runs.are_traces else "late training {}"
     return [
-        *(Measure(f"last validation {m}", last_score(m), lower_is_better(m)) for m in runs.metrics),
+        *map(of_validation, runs.metrics),
         Measure(late.format("loss"), late_median("loss"), counts_down=True),
         Measure(late.format("gradient norm"), late_median("grad_norm"), counts_down=None),
     ]
 
 
-def _can_rank(runs: Comparison, measure: Measure) -> bool:
-    has_values = all(measure.value(member) is not None for member in runs.members)
-    return has_values and measure.counts_down is not None
+def _can_rank(families: Families, measure: Measure) -> bool:
+    values = (measure.value(member) for family in families.values() for member in family)
+    return measure.counts_down is not None and all(value is not None for value in values)
 
 
 def _values(family: Sequence[Member], measure: Measure) -> list[float]:
     return [value for value in map(measure.value, family) if value is not None]
 
 
-def _ranked(runs: Comparison, measure: Measure) -> list[str]:
-    """The labels of the families, best first. One whose mean is not finite comes last."""
+def _in_order(families: Families, measure: Measure) -> list[str]:
+    """Their labels, best first. One whose mean is not finite comes last."""
 
     def badness(label: str) -> float:
-        mean = fmean(_values(runs.families[label], measure))
+        mean = fmean(_values(families[label], measure))
         if not math.isfinite(mean):
             return math.inf
         return mean if measure.counts_down else -mean
 
-    return sorted(runs.families, key=badness)
+    return sorted(families, key=badness)
 
 
 def _scored_on(member: Member) -> str:

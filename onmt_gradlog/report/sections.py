@@ -12,6 +12,7 @@ from ..store.folder import warn_damaged
 from ..store.reader import flow_table
 from . import charts, curves, flow, heat_maps, overview, ranking, state_maps, style
 from .comparison import Comparison
+from .curves import Marks
 from .style import Figure
 
 FLOW_STEPS = 12
@@ -55,19 +56,18 @@ def of_comparison(runs: Comparison) -> list[Section]:
     reading = "The best of each row is marked."
     if any(len(family) > 1 for family in runs.families.values()):
         reading += " The charts draw a group of runs as one mean, with their range shaded."
-    if ranking.different_data(runs):
-        reading = "The runs were scored on different data, so no best is marked."
+    if obstacle := ranking.why_none_is_best(runs):
+        reading = f"{obstacle}, so no best is marked."
     return [
         Section("results", "Results", reading, tables={"": ranking.results(runs)}),
         Section("options", "Options that differ", "", tables={"": runs.differences()}),
     ]
 
 
-def learning(runs: Comparison, marks: Sequence[int]) -> Section:
-    """`marks` are the steps of findings."""
+def learning(runs: Comparison, marks: Marks) -> Section:
     drawn = _step_charts(runs, ["loss"], marks)
     for number, metric in enumerate(runs.metrics):
-        drawn += _chart(f"metric-{number}", partial(curves.validation_curve, runs, metric))
+        drawn += _chart(f"metric-{number}", partial(curves.validation_curve, runs, metric, marks))
     drawn += _step_charts(runs, ["grad_norm"], marks)
     reading = "The gradient norm is taken before edits and clipping."
     if runs.are_traces:
@@ -79,7 +79,7 @@ def learning(runs: Comparison, marks: Sequence[int]) -> Section:
     return Section("learning", title, reading, drawn, tables)
 
 
-def details(runs: Comparison, marks: Sequence[int]) -> list[Section]:
+def details(runs: Comparison, marks: Marks) -> list[Section]:
     """Everything under the first screen, apart from the worst steps and the sentences."""
     return [
         _losses(runs),
@@ -114,7 +114,7 @@ def _chart(name: str, draw: Callable[..., Figure | None], **menus: Menu) -> list
     return [Chart(name, offered, by_text)]
 
 
-def _step_charts(runs: Comparison, columns: Sequence[str], marks: Sequence[int]) -> list[Chart]:
+def _step_charts(runs: Comparison, columns: Sequence[str], marks: Marks) -> list[Chart]:
     if runs.only and runs.are_traces and len(runs.only.steps) < 2:
         return []
     return [
@@ -148,7 +148,7 @@ def _losses(runs: Comparison) -> Section:
     return Section("losses", f"Loss of {' and of '.join(titles)}", " ".join(readings), drawn)
 
 
-def _optimizer(runs: Comparison, marks: Sequence[int]) -> Section:
+def _optimizer(runs: Comparison, marks: Marks) -> Section:
     steps = pd.concat([member.steps for member in runs.members])
     columns, reading = [], ""
     if not runs.are_traces:
@@ -225,6 +225,16 @@ def _flow(runs: Comparison) -> Section:
         "distant words teach little. The bars count the sentences that reach each distance, and "
         "the curves fade where few do. dh is the gradient at a layer's output."
     )
+    types = (
+        str(one.info["config"].get(key))
+        for one in runs.members
+        for key in ("decoder_type", "decoder.decoder_type")
+    )
+    if any("transformer" in kind for kind in types):
+        reading += (
+            " In a Transformer, the top layer's curve is zero after lag 0, as it must be: no layer "
+            "above it looks back."
+        )
     if member := runs.only:
         tables = {side: flow_table(member.run, side) for side in side_names}
 

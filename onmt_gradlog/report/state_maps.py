@@ -18,7 +18,7 @@ _SCALES: dict[str, Attributes] = {
     "signed": {"colorscale": _SIGNED, "zmid": 0},
     "gate": {"colorscale": "Viridis", "zmin": 0, "zmax": 1},
     "weights": {"colorscale": _WEIGHTS, "zmin": 0, "zmax": 1},
-    "saliency": {"colorscale": [[0, "#ffffff"], [1, "#a85400"]], "zmin": 0},
+    "saliency": {"colorscale": [[0, "#ffffff"], [1, "#a85400"]], "zmin": 0, "zmax": 1},
     "integrated": {"colorscale": _SIGNED, "zmid": 0},
 }
 _ROW_SCALING = "Each row is scaled to its largest value, and Values has the unscaled numbers."
@@ -121,6 +121,8 @@ def state_map(sentence: Sentence, name: str) -> Figure:
     rows = axis(sentence, key.rows, len(state), len(state), is_rows=True)
     columns = axis(sentence, key.columns, state.shape[1], state.shape[1], is_rows=False)
     figure["data"][0]["z"] = state.tolist()
+    if scale_of(sentence, key) == "saliency":  # Plotly keeps the low end only if it has both.
+        figure["data"][0]["zmax"] = float(state[np.isfinite(state)].max(initial=0)) or 1
     special = {style.NOT_FINITE: ~np.isfinite(state), style.ZERO: (state == 0) & key.is_gradient}
     layers = [style.special_cells(kind, mask) for kind, mask in special.items() if mask.any()]
     figure["data"] += layers

@@ -1,6 +1,7 @@
 """The text of `onmt-gradlog show`."""
 
 import textwrap
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
@@ -59,6 +60,9 @@ def _of_one(runs: Comparison, member: Member, levels: dict[str, str], states: bo
     for title, level in levels.items():
         step, table = overview.last_sample(member, level)
         blocks.append(_table(f"{title} at step {step:,}", table))
+    if member.is_trace:
+        step, table = overview.last_flow(member)
+        blocks.append(_table(f"Gradient flow at step {step:,}", table))
     if states:
         step, table = overview.last_states(member)
         blocks.append(_table(f"States at step {step:,}", table) or "This run has no states.")
@@ -71,7 +75,7 @@ def _of_several(runs: Comparison, levels: dict[str, str]) -> list[str]:
     differences = runs.differences().apply(lambda column: column.map(partial(fitted, limit=40)))
     blocks = [wrapped(ranking.verdict(runs)), wrapped(ranking.different_data(runs))]
     for member in runs.members:
-        if member.findings:
+        if member.problems:
             blocks += [wrapped(f"{member.label}: {member.run.verdict()}"), _findings(member)]
     blocks.append(_table("Options that differ", differences) or "No recorded option differs.")
     blocks.append(_table("Results", ranking.results(runs)))
@@ -93,7 +97,18 @@ def _findings(member: Member) -> str:
         lines += _briefly("The same again:", repeats)
         lines += _briefly("What followed from it:", effects)
         paragraphs.append("\n".join(lines))
-    return "\n\n".join([*paragraphs, *map(finding_text, member.notes)])
+    return "\n\n".join([*paragraphs, *_notes(member)])
+
+
+def _notes(member: Member) -> list[str]:
+    """One of each kind, since a long run may have thousands."""
+    by_kind = defaultdict(list)
+    for note in member.notes:
+        by_kind[note.rule, note.name if not note.step else ""].append(note)
+    return [
+        "\n".join([finding_text(first), *_briefly("The same again:", rest)])
+        for first, *rest in by_kind.values()
+    ]
 
 
 def _briefly(title: str, findings: Sequence[Finding]) -> list[str]:

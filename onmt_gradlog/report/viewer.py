@@ -11,7 +11,7 @@ from ..datatypes.states import Axis, Sentence
 from ..errors import RunError, UsageError
 from ..store.folder import warn_damaged
 from ..util.messages import listed
-from . import state_maps, style
+from . import state_maps, style, worst
 from .comparison import Member
 
 STEPS = 6
@@ -51,7 +51,13 @@ class Viewer:
         self._indices = [index for index in wanted if index < longest][:MAX_LINES]
         if lines and not self._indices:
             raise UsageError(f"-lines: a step of this run has at most {longest:,} sentences")
-        self._nouns = {"probe": "probe", "batch": "line" if member.is_trace else "batch sentence"}
+        row = "batch sample" if worst.noun(member) == "sample" else "batch sentence"
+        self._nouns = {"probe": "probe", "batch": "line" if member.is_trace else row}
+        types = (member.info["config"].get(key) for key in ("decoder_type", "decoder.decoder_type"))
+        is_transformer = any("transformer" in str(kind) for kind in types)
+        self._attention = (
+            "last layer's cross-attention, mean of heads" if is_transformer else "attention"
+        )
         # Those that are the same at every step, and so show a change.
         self._fixed = "batch" if member.is_trace else "probe"
 
@@ -91,6 +97,7 @@ class Viewer:
             },
             "recordedSteps": len(self._recorded),
             "nouns": self._nouns,
+            "attention": self._attention,
             "blanks": state_maps.blanks(),
             "special": {kind: style.special_cells(kind, np.empty(0)) for kind in style.SPECIAL},
             "readings": {key: text for key, text in state_maps.READINGS.items() if key in used},

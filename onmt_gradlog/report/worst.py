@@ -35,11 +35,15 @@ def steps(member: Member) -> pd.DataFrame:
 
 def lines(member: Member) -> pd.DataFrame:
     """Each line comes once, with the step at which it was worst."""
-    ranked = member.lines.worst.sort_values("excess", ascending=False, kind="stable").head(1000)
+    worst = member.lines.worst
+    ranked = (
+        worst[worst["stands_out"]].sort_values("excess", ascending=False, kind="stable").head(1000)
+    )
     is_repeat = ranked.duplicated(["corpus", "line"]) & ranked["line"].notna()
     shown = ranked[~is_repeat].head(_LINES)
-    table = pd.DataFrame(_cells(shown), shown["step"], _header(member))
-    table.isetitem(3, table.iloc[:, 3].map(_places(member)))
+    table = pd.DataFrame(_cells(member, shown), shown["step"], _header(member))
+    if _has_corpora(member):
+        table["corpus and files"] = table["corpus and files"].map(_places(member))
     return table
 
 
@@ -50,9 +54,13 @@ def lines_of_steps(member: Member, wanted: Iterable[int]) -> dict[str, object] |
         return None
     shown = worst[worst["step"].isin(set(wanted))]
     rows: dict[int, list[list[str]]] = {}
-    for step, cells in zip(shown["step"].tolist(), _cells(shown), strict=True):
+    for step, cells in zip(shown["step"].tolist(), _cells(member, shown), strict=True):
         rows.setdefault(step, []).append(cells)
-    return {"header": _header(member), "rows": rows, "places": _places(member)}
+    return {
+        "header": _header(member),
+        "rows": rows,
+        "places": _places(member) if _has_corpora(member) else None,
+    }
 
 
 def noun(member: Member) -> str:
@@ -60,6 +68,8 @@ def noun(member: Member) -> str:
 
 
 def why_no_lines(member: Member) -> str:
+    if len(member.lines.corpus_losses):
+        return f"No {noun(member)} stands out from its batch."
     if "terms" not in member.info:
         return "An older release recorded this run, and it did not keep the loss of each line."
     if member.info["command"] == "watch":
@@ -70,16 +80,23 @@ def why_no_lines(member: Member) -> str:
     return "This run did not record the loss of each line."
 
 
+def _has_corpora(member: Member) -> bool:
+    return noun(member) == "line"
+
+
 def _header(member: Member) -> list[str]:
-    return [noun(member), "tokens", "loss per token", "corpus and files"]
+    losses = ["loss"] if member.is_classifier else ["tokens", "loss per token"]
+    return [noun(member), *losses, *(["corpus and files"] if _has_corpora(member) else [])]
 
 
-def _cells(lines: pd.DataFrame) -> list[list[str]]:
-    columns = (lines[name].tolist() for name in ("line", "tokens", "loss", "corpus"))
-    return [
-        ["unknown" if np.isnan(line) else f"{line:.0f}", f"{tokens:,}", number(loss), corpus]
-        for line, tokens, loss, corpus in zip(*columns, strict=True)
-    ]
+def _cells(member: Member, lines: pd.DataFrame) -> list[list[str]]:
+    columns = [["unknown" if np.isnan(line) else f"{line:.0f}" for line in lines["line"].tolist()]]
+    if not member.is_classifier:
+        columns.append([f"{tokens:,}" for tokens in lines["tokens"].tolist()])
+    columns.append(list(map(number, lines["loss"].tolist())))
+    if _has_corpora(member):
+        columns.append(lines["corpus"].tolist())
+    return list(map(list, zip(*columns, strict=True)))
 
 
 def _places(member: Member) -> dict[str, str]:

@@ -23,6 +23,8 @@ _OTHER_FILES = (MANIFEST, REPORT, TRANSLATIONS)
 
 LAUNCH = re.compile(r"launch-(\d+)-step-(\d+)")
 
+_OF_A_CHECKPOINT = ". To judge a checkpoint, run: onmt-gradlog check -model {} -src F -tgt F"
+
 
 class DamageWarning(UserWarning):
     """Part of a run folder is unreadable, and was passed over."""
@@ -72,10 +74,13 @@ def check_readable(root: Path) -> None:
     try:
         if not root.is_dir():
             reason = "is a file, not a run folder" if root.exists() else "does not exist"
-            raise RunError(f"{root} {reason}")
+            hint = _OF_A_CHECKPOINT.format(root) if root.is_file() and root.suffix == ".pt" else ""
+            raise RunError(f"{root} {reason}{hint}")
         if not is_run(root):
             inside = sorted(root.glob(f"*/{MANIFEST}"))
             hint = f"; did you mean {inside[0].parent}?" if inside else ""
+            if any(root.glob("model.*.safetensors")):
+                hint = _OF_A_CHECKPOINT.format(root)
             raise RunError(f"{root} is not a run folder: it has no gradlog {MANIFEST}{hint}")
     except OSError as error:
         raise RunError(f"cannot read {root}: {error.strerror}") from error

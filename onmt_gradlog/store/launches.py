@@ -1,21 +1,27 @@
 """A run is written by one or more launches. This has what each says of itself, and shows."""
 
+import hashlib
 import json
+import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
+from itertools import islice
 from pathlib import Path
 from typing import cast
 
 from .. import __version__
 from ..datatypes.launch_info import LaunchInfo, ParameterInfo
 from ..datatypes.trainers import TrainerInfo
+from ..errors import UsageError
 from ..options import Options
-from ..util.text import mapping_for_json
+from ..util.text import mapping_for_json, read_lines
 from . import folder, tables
 
 ABOUT = "launch.json"
 # A fork, or a later release, may know an option that holds a key to some service.
+_DIGESTED_LINES = 100_000
 _SECRET = re.compile(
     r"(api|access|auth|hf|hub|wandb|comet|trackio).?(key|token)|secret|passw|webhook"
 )
@@ -34,9 +40,23 @@ def describe(
         "options": mapping_for_json(vars(options)) if options else {},
         "config": mapping_for_json(config),
         "config_file": trainer.config_file,
+        "digest": digest_of([config.get(f"data.valid.path_{side}") for side in ("src", "tgt")]),
         "parameters": parameters,
         "terms": mapping_for_json(vars(trainer.terms)),
     }
+
+
+def digest_of(paths: Iterable[object]) -> str:
+    """Of the first lines of some files. It is empty if there is none, or one cannot be read."""
+    files, digest = [str(path) for path in paths if path], hashlib.sha256()
+    if not files or not all(map(os.path.isfile, files)):
+        return ""
+    try:
+        for line in (line for file in files for line in islice(read_lines(file), _DIGESTED_LINES)):
+            digest.update(line.strip().encode() + b"\n")
+    except UsageError:
+        return ""
+    return digest.hexdigest()
 
 
 @dataclass(frozen=True)

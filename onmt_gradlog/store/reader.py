@@ -248,6 +248,9 @@ class Run:
         files = self._files(subfolder)
         if step not in files:
             having = f"see steps {listed(map(str, files))}" if files else "this run has none"
+            if not files:
+                option = "gradlog_tensor_every" if subfolder == "tensors" else "log_hidden_states"
+                having += f", since that takes {option}"
             raise NotRecorded(f"no {subfolder} at step {step}; {having}")
         return files[step]
 

@@ -12,12 +12,13 @@ An adapter drives each step like this, with gradients that are free of loss scal
                                                 # reads `update` and writes the step
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
 from ..capture.parameters import Parameters
 from ..datatypes.launch_info import LaunchInfo
+from ..datatypes.layers import without_wrappers
 from ..datatypes.rows import StepRow
 from ..datatypes.trainers import TrainerInfo
 from ..diagnose.diagnosis import refuse_unknown_rules
@@ -41,7 +42,7 @@ from .quantities import QUANTITIES
 from .quantities.validation_passes import ValidationPasses
 from .quantities.wiring_check import WiringCheck
 from .quantity import Passes, Quantity, Setup
-from .schedule import Schedule
+from .schedule import Interval, Schedule
 from .selected_parameters import SelectedParameters
 from .step import Step, StepTools
 
@@ -58,6 +59,7 @@ class Recorder:
         first_step: int,
         last_step: int | None = None,
         why_no_hooks: str = "",
+        default_intervals: Collection[Interval] = (),
     ) -> None:
         """Checks the options against the model, and touches no file of the run."""
         refuse_unknown_rules(options.gradlog_ignore)
@@ -65,7 +67,7 @@ class Recorder:
         self.parameters = parameters
         self.edits = _checked_edits(options, parameters, ranks)
         self.boundary = FailureBoundary()
-        self.schedule = Schedule(options, first_step)
+        self.schedule = Schedule(options, first_step, last_step, default_intervals)
         self.last_step = last_step or first_step + OPEN_ENDED_STEPS - 1
         self._trainer = trainer
         self._destination = Destination(is_writer=ranks.rank == 0)
@@ -208,7 +210,13 @@ class Recorder:
             self._destination.write(lambda writer: writer.describe(self._about()))
 
     def _about(self) -> LaunchInfo:
-        return launches.describe(self._trainer, self.options, self.parameters.inventory())
+        about = launches.describe(self._trainer, self.options, self.parameters.inventory())
+        modules = self.parameters.model.named_modules()
+        leaves = {
+            without_wrappers(n): type(m).__name__ for n, m in modules if not list(m.children())
+        }
+        about["classes"] = {n: kind for n, kind in leaves.items() if n.rpartition(".")[2].isdigit()}
+        return about
 
     def _announce(self, writer: RunWriter) -> None:
         logger.info(

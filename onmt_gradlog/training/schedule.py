@@ -1,5 +1,6 @@
 """Which steps are sampled."""
 
+from collections.abc import Collection
 from typing import Literal, NamedTuple
 
 from ..options import Options
@@ -16,11 +17,32 @@ class Due(NamedTuple):
     states: bool = False
 
 
-class Schedule:
-    """An interval N fires on multiples of N and on a launch's first step. 0 never fires."""
+def default_intervals(options: Options) -> list[Interval]:
+    """Those that the user has left to us."""
+    given: dict[Interval, int | None] = {
+        "statistics": options.gradlog_every,
+        "states": options.gradlog_state_every,
+    }
+    return [name for name, length in given.items() if length is None]
 
-    def __init__(self, options: Options, first_step: int) -> None:
+
+class Schedule:
+    """An interval N fires on multiples of N and on a launch's first step. 0 never fires.
+
+    By default the states are also sampled at the last step. If that is not known, they are sampled
+    often at first, so that a short run shows its end too, and the statistics thin out as it grows.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        first_step: int,
+        last_step: int | None = None,
+        defaults: Collection[Interval] = (),
+    ) -> None:
         self.first_step = first_step
+        self._last_step = last_step
+        self._defaults = defaults
         self._options = options
         self._lengths = {
             "statistics": options.gradlog_every or 0,
@@ -36,12 +58,19 @@ class Schedule:
             return Due()
         if step in self._moved:
             return self._moved[step]
-        return Due(
-            *(
-                length > 0 and (step % length == 0 or step == self.first_step)
-                for length in self._lengths.values()
-            )
-        )
+        return Due(*(self._fires(name, length, step) for name, length in self._lengths.items()))
+
+    def _fires(self, interval: str, length: int, step: int) -> bool:
+        if length and interval in self._defaults:
+            if self._last_step is not None:
+                if interval == "states" and step == self._last_step:
+                    return True
+            elif interval == "statistics":
+                length = max(length, 10 ** max(0, len(str(step)) - 3))  # 10 from step 1,000 on.
+            elif step < length:
+                # At steps 1, 2, 3, 4, 6, 8, 12 and so on.
+                length = 2 ** max(0, step.bit_length() - 2)
+        return length > 0 and (step % length == 0 or step == self.first_step)
 
     def postpone(self, step: int) -> None:
         """The next step takes the sample of this one, which a loss scaler skips."""

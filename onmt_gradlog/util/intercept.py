@@ -52,6 +52,14 @@ def intercept(target: object, name: str, wrapper: Method) -> Iterator[None]:
         _remove_ended_links(target, name)
 
 
+def is_replaced_by_others(target: object, name: str) -> bool:
+    """Whether the object has a method of its own by that name, under any of our wrappers."""
+    attribute = vars(target).get(name, _ABSENT)
+    while link := _link_of(attribute):
+        attribute = link.replaced
+    return attribute is not _ABSENT
+
+
 def _imitate(method: Method, plain: Method) -> None:
     """Keep the plain method's signature and marks, since trainers and schedulers read them."""
     functools.update_wrapper(method, plain)

@@ -53,3 +53,30 @@ def test_runs_of_other_lengths_models_and_formats_compare(project):
     assert "encoder_type" in render(runs)
     (line,) = project.command("show", *(run.path for run in runs)).lines("encoder_type")
     assert line.split() == ["encoder_type", "rnn", "transformer", "-"]
+
+
+def test_decoded_traces_have_no_winner_and_two_models_are_not_one_trace(project):
+    project.stock("lstm")
+    project.stock("gru", rnn_type="GRU", train_steps=2)
+    models = project.path("lstm"), project.path("gru", 2)
+    for name, model in zip("ab", models, strict=True):
+        project.command(
+            "trace", "-model", model, "-src", "probe.src", "-decode", "-flow", "-output", name
+        )
+    assert project.command("show", "a", "b").log.startswith("A decoded trace is scored on")
+    shown = project.command("show", "a")
+    assert shown.lines("the model's own translations") and shown.lines("Gradient flow at step 3")
+    words = "trace", "-model", *models, "-src", "probe.src", "-output", "both"
+    assert project.command(*words, expect=2).lines("are of different models")
+
+
+def test_the_validation_text_is_compared_by_its_content(project):
+    keys = {"log_gradients": True, "valid_steps": 3}
+    project.train(name="first", **keys)
+    data = {"corpus_1": {"path_src": "train.src", "path_tgt": "train.tgt", "weight": 1}}
+    copy = project.write_corpus("copy", list(zip(*project.lines("probe"), strict=True)))
+    project.train(name="moved", seed=2, data=data | {"valid": copy}, **keys)
+    project.write_corpus("probe", project.pairs[:3])
+    project.train(name="other", seed=3, **keys)
+    assert project.command("show", "first_gradlog", "moved_gradlog").lines("are one group")
+    assert project.command("show", "first_gradlog", "other_gradlog").lines("on different data")

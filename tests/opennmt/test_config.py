@@ -203,6 +203,7 @@ def test_save_config_keeps_our_keys(project):
 def test_help_lists_our_options(project):
     result = project.launch("-h").wait()
     assert [key for key in TABLE if not result.lines(f"--{key}")] == []
+    assert "--log_all" in "".join(result.log.splitlines()[:12])
 
 
 CRASHES = {

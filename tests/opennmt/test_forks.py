@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from onmt_gradlog.opennmt import GradlogTrainer
-from tests.support.plant import on_trainer
+from tests.support.plant import on_model, on_trainer
 from tests.support.process import Result
 from tests.support.project import release_folder
 from tests.support.workspace import EVERY_STEP, ROOT, SWITCHES
@@ -34,6 +34,17 @@ def test_a_forks_trainer_keeps_its_behaviour(project):
     project.stock(prepare=fork)
     project.assert_same_weights()
     assert project.run().state_steps == [1, 2, 3]
+
+
+@pytest.mark.parametrize("has_softmax", [False, True])
+def test_a_forks_loss_is_checked(project, has_softmax):
+    def add_softmax(model):
+        model.generator.register_forward_hook(lambda _, given, scores: scores.softmax(-1))
+
+    project.train(log_gradients=True, prepare=on_model(add_softmax) if has_softmax else None)
+    outcomes = project.run().checks().set_index("rule")["outcome"]
+    assert outcomes["double_softmax"] == ("failed" if has_softmax else "passed")
+    assert outcomes["loss_broadcast"] == "passed"
 
 
 @pytest.mark.core

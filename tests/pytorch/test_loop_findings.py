@@ -132,7 +132,7 @@ def test_validation_tells_diverging_from_overfitting_and_from_noise(tmp_path):
     worse, noisy = [20, 35, 46, 38, 30, 22, 18], [20, 35, 46, 43, 45, 42, 44]
     (finding,) = told(tmp_path / "a", turning, worse, rates=lambda step: step / 1000)
     assert finding.rule == "diverging"
-    assert "46 at step 30" in finding.message and "Keep it under 0.03" in finding.message
+    assert "46 at step 30" in finding.message and "Set lr: 0.03" in finding.message
     (finding,) = told(tmp_path / "b", falling, worse)
     assert finding.rule == "overfitting" and "best at step 30" in finding.message
     assert told(tmp_path / "c", falling, noisy) == []

@@ -163,6 +163,17 @@ def test_padding_attended(tmp_path, has_mask):
     assert findings(tmp_path, model, loss, 4) == ["padding_attended"] * (not has_mask)
 
 
+def test_a_start_token_in_every_row_is_no_padding(tmp_path):
+    model = Tokens(is_causal=False)
+
+    def loss(_):
+        ids = torch.stack([torch.randperm(12)[:8] + 2 for _ in range(16)])
+        ids[:, 0] = END
+        return functional.cross_entropy(model(ids, None)[:, 0], ids[:, 1])
+
+    assert findings(tmp_path, model, loss, 4) == []
+
+
 def cleared_too_late(optimizer, loss_of, step, set_to_none=True):
     loss_of(step).backward()
     optimizer.zero_grad(set_to_none)

@@ -41,7 +41,8 @@ def test_thinning_keeps_every_spike_and_a_merged_cell_gives_its_range(workspace,
     model = torch.nn.Linear(1, 1, bias=False)
     optimizer = torch.optim.SGD(model.parameters(), 0)
     spikes = {1237: 500.0, 4001: 900.0}
-    with watch(model, optimizer, log_gradients=True, gradlog_dir=workspace / "model_gradlog"):
+    folder = workspace / "model_gradlog"
+    with watch(model, optimizer, log_gradients=True, gradlog_every=1, gradlog_dir=folder):
         for step in range(1, 5001):
             model.weight.grad = torch.full((1, 1), spikes.get(step, 1 + step % 7 / 10))
             optimizer.step()
@@ -116,7 +117,7 @@ def test_after_the_back_button_the_menus_and_the_charts_agree(tmp_path, page):
     assert page.chosen("grad-norms-level") in page.texts("#grad-norms-chart .gtitle")[0]
     for menu, chart in (("saturation-step", "saturation-chart"), ("viewer-step", "state-chart")):
         assert page.texts(f"#{chart} .gtitle")[0].endswith(f"at step {page.chosen(menu)}")
-    assert "sentence 1" in page.texts("#state-chart .gtitle")[0]
+    assert "sample 1" in page.texts("#state-chart .gtitle")[0]
 
 
 def test_on_a_phone_the_labels_stay_in_view_and_a_cue_says_that_there_is_more(tmp_path, page):

@@ -105,13 +105,18 @@ def test_follow_prints_each_piece_of_news_once_and_ends_with_the_run(workspace, 
         assert len(output.lines(news)) == 1, news
 
 
-def run_like_the_fixture(folder, accuracy, **config):
+def run_like_the_fixture(folder, accuracy, rule=None, digest="", **config):
+    """`accuracy` is that of step 4, or a dict by step. `rule` gives it a finding."""
     shutil.copytree(ROOT / "tests/fixtures/format-3", folder)
+    scores = accuracy if isinstance(accuracy, dict) else {4: accuracy}
     for launch in folder.glob("launch-*"):
         about = json.loads((launch / "launch.json").read_text())
         about["config"] |= config
-        (launch / "launch.json").write_text(json.dumps(about))
-        (launch / "validation.tsv").write_text(f"step\tmetric\tvalue\n4\taccuracy\t{accuracy}\n")
+        (launch / "launch.json").write_text(json.dumps(about | {"digest": digest}))
+        rows = "".join(f"{step}\taccuracy\t{value}\n" for step, value in scores.items())
+        (launch / "validation.tsv").write_text(f"step\tmetric\tvalue\n{rows}")
+        finding = {"rule": rule, "step": 1, "name": "model", "message": "It is so."}
+        (launch / "findings.jsonl").write_text(json.dumps(finding) + "\n" if rule else "")
     return folder
 
 
@@ -157,3 +162,60 @@ def test_a_winner_that_has_trained_longer_is_called_so(workspace):
     opening = " ".join(workspace.command("show", longer, shorter).log.split())
     assert opening.startswith("lr: 0 is better")
     assert "though it has trained longer: to step 4, against 2." in opening
+
+
+GRU, LSTM = {"rnn_type": "GRU"}, {"rnn_type": "LSTM"}
+
+
+@pytest.mark.parametrize(
+    ("runs", "start", "words"),
+    [
+        (
+            [(50, GRU), (60, LSTM), (92, {"rule": "future_leak", "x": 1})],
+            "c has a problem",
+            "LSTM, x: - is better",
+        ),
+        ([(50, GRU), (9, LSTM | {"rule": "diverging"})], "b has a problem", "That leaves only a"),
+        ([(50, GRU), (60, LSTM | {"rule": "spike"})], "b has a problem", "LSTM is better"),
+        (
+            [(50, GRU), (60, LSTM), ({}, LSTM | {"seed": 2})],
+            "c is not ranked",
+            "validation accuracy is 60",
+        ),
+        ([({2: 40, 4: 90}, GRU), ({2: 50}, LSTM)], "rnn_type: LSTM is better", "at step 2 is 50"),
+        (
+            [(50, {}), (60, {"seed": 2, "save_checkpoint_steps": 9})],
+            "These runs are one group",
+            "50 to 60",
+        ),
+        ([(50, GRU), (50, GRU), (60, LSTM)], "rnn_type: LSTM is better", "only one seed each"),
+        ([(50, {}), (50, {})], "These runs have one setting and only one seed", "50"),
+        (
+            [(50, {"digest": "a"}), (60, {"digest": "b", "seed": 2})],
+            "These runs were scored on",
+            "not the same",
+        ),
+        (
+            [
+                (50, {"digest": "a"}),
+                (60, {"digest": "a", "seed": 2, "data.valid.path_src": "copy"}),
+            ],
+            "These runs are one group",
+            "50 to 60",
+        ),
+    ],
+)
+def test_a_comparison_crowns_only_what_it_can(workspace, runs, start, words):
+    folders = [
+        run_like_the_fixture(workspace / name, score, **keys)
+        for name, (score, keys) in zip("abc", runs, strict=False)
+    ]
+    opening = " ".join(
+        workspace.command("show", *folders).log.split("Options that differ")[0].split()
+    )
+    assert opening.startswith(start) and words in opening, opening
+
+
+def test_show_of_a_checkpoint_points_to_check(workspace):
+    workspace.write("model_step_5.pt", "")
+    assert workspace.command("show", "model_step_5.pt", expect=2).lines("check -model model_step_5")

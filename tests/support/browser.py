@@ -56,7 +56,7 @@ class Page:
             if m["method"] == "Network.requestWillBeSent"
         ]
         assert [url for url in asked if not url.startswith(("data:", "blob:"))] == [
-            self.driver.current_url
+            self.driver.current_url.partition("#")[0]
         ]
 
     def traces(self, chart):

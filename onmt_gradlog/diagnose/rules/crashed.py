@@ -15,6 +15,7 @@ class Crashed(Rule):
     name = "crashed"
     title = "Training crashed"
     needs = (EndOfRun,)
+    voids_scores = True
     repeats = "by step"
 
     # A line is named in the verdict if it has this many times the usual number of tokens.

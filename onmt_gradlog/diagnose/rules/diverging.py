@@ -25,6 +25,7 @@ class Diverging(Rule):
     name = "diverging"
     title = "The model is getting worse"
     needs = (Loss,)
+    voids_scores = True
     events = (Validation,)
     sign_of = Trouble.LARGE_STEPS
     leads_to = AFTER_LARGE_STEPS

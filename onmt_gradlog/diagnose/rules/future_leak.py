@@ -13,6 +13,7 @@ class FutureLeak(Rule):
     name = "future_leak"
     title = "The decoder sees the words that it must predict"
     needs = (OnLaterTargets,)
+    voids_scores = True
     sign_of = Trouble.LEAK
     leads_to = (Trouble.SATURATION, Trouble.STALL, Trouble.OVERFITTING)
     is_from_start = True

@@ -14,6 +14,7 @@ class LabelsShifted(Rule):
     name = "labels_shifted"
     title = "The labels are not the next tokens"
     needs = (LabelShift,)
+    voids_scores = True
     leads_to = (Trouble.ODD_PAIRS, Trouble.OVERFITTING, *AFTER_LARGE_STEPS)
     is_from_start = True
 

@@ -15,6 +15,7 @@ class LossBroadcast(Rule):
     name = "loss_broadcast"
     title = "The loss compares each prediction with every target"
     needs = (Broadcast,)
+    voids_scores = True
     leads_to = (Trouble.OVERFITTING, *AFTER_LARGE_STEPS)
     is_from_start = True
 

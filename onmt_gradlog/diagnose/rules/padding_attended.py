@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ...datatypes.findings import Finding
+from ...errors import DoesNotApply
 from ..facts import Facts
 from ..loop_facts import PaddingGradient
 from ..rule import Rule
@@ -19,6 +20,10 @@ class PaddingAttended(Rule):
 
     SHARE = 0.001  # A mask gives exactly 0.
     PATIENCE = 2
+
+    def require_evidence(self) -> None:
+        if self.samples < self.patience:
+            raise DoesNotApply("too few of the first batches had padding")
 
     def judge(self, facts: Facts) -> Iterator[Finding]:
         share, table, has_attention = facts[PaddingGradient]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ...datatypes.findings import Finding
+from ...errors import DoesNotApply
 from ..facts import Facts
 from ..loop_facts import LabelPadding
 from ..rule import Rule, RunContext
@@ -15,6 +16,7 @@ class PaddingInLoss(Rule):
     name = "padding_in_loss"
     title = "Padding counts in the loss"
     needs = (LabelPadding,)
+    voids_scores = True
     is_from_start = True
 
     SHARE, NOTED = 0.2, 0.02
@@ -23,6 +25,10 @@ class PaddingInLoss(Rule):
     def __init__(self, run: RunContext) -> None:
         super().__init__(run)
         self._labels = self._on_padding = 0
+
+    def require_evidence(self) -> None:
+        if self.samples < self.patience:
+            raise DoesNotApply("too few of the first batches had padding")
 
     def judge(self, facts: Facts) -> Iterator[Finding]:
         labels, on_padding, value = facts[LabelPadding]

@@ -14,6 +14,7 @@ class RowsMixed(Rule):
     name = "rows_mixed"
     title = "The rows of a batch leak into each other"
     needs = (OnOtherRows,)
+    voids_scores = True
     leads_to = (Trouble.STALL, Trouble.OVERFITTING, Trouble.LEAK)
     is_from_start = True
 

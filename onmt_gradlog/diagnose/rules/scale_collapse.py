@@ -12,6 +12,7 @@ class ScaleCollapse(NonFinite):
     name = "scale_collapse"
     title = "The loss scale collapsed"
     needs = (StepRow,)
+    voids_scores = True
     events = (NonFiniteStep,)
     repeats = "never"
 

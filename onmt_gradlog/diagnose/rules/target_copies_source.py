@@ -16,6 +16,7 @@ class TargetCopiesSource(Rule):
     name = "target_copies_source"
     title = "The targets are copies of the sources"
     needs = (CopyCounts,)
+    voids_scores = True
     leads_to = (Trouble.ODD_PAIRS, Trouble.OVERFITTING, *AFTER_LARGE_STEPS)
     is_from_start = True
     repeats = "by name"

@@ -21,6 +21,7 @@ class UnknownTokens(Rule):
     name = "unknown_tokens"
     title = "The vocabulary does not fit the text"
     needs = (TokenCounts,)
+    voids_scores = True
     sign_of = Trouble.ODD_PAIRS
     leads_to = (Trouble.ODD_PAIRS, Trouble.STALL, Trouble.OVERFITTING, Trouble.SATURATION)
     is_from_start = True

@@ -17,6 +17,7 @@ class UpdateTooLarge(Rule):
     name = "update_too_large"
     title = "One update erased the weights"
     needs = (UPDATE.name,)
+    voids_scores = True
     sign_of = Trouble.LARGE_STEPS
     leads_to = (*AFTER_LARGE_STEPS, Trouble.ODD_PAIRS)
 

@@ -15,6 +15,7 @@ class ValidationInTraining(Rule):
     name = "validation_in_training"
     title = "The validation lines are training lines"
     needs = (ValidationOverlap,)
+    voids_scores = True
     is_from_start = True
 
     SHARE = 0.2

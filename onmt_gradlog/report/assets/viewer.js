@@ -1,11 +1,10 @@
 // The sentence viewer. It puts its figures together from the parts that state_maps.py makes.
 
 const unique = (items) => [...new Set(items)];
-const picked = new Map(); // What the reader chose in each menu, kept even while it is not on offer.
 
-// Fills a menu and returns its value.
+// Fills a menu and returns its value. The address keeps a choice even while it is not on offer.
 function choose(id, values, { label = String, fallback = values[0] } = {}) {
-  const chosen = values.find((value) => String(value) === picked.get(id)) ?? fallback;
+  const chosen = values.find((value) => String(value) === choices().get(id)) ?? fallback;
   byId(id).replaceChildren(...values.map((value) => new Option(label(value), value, false, value === chosen)));
   return chosen;
 }
@@ -28,6 +27,8 @@ function specialLayers(values, isGradient) {
     .map(([kind, test]) => ({ ...data.viewer.special[kind], z: values.map((row) => row.map((v) => (test(v) ? 1 : null))) }));
 }
 
+const labelOf = (name) => (name === "attention" ? data.viewer.attention : name);
+
 function drawState(id, sentence, name) {
   const state = sentence.states[name];
   const isEmpty = !state?.shape.every(Boolean);
@@ -38,8 +39,8 @@ function drawState(id, sentence, name) {
   const values = matrix(state);
   const cells = name === "attribution" ? { z: values.map(scaledToOne), customdata: values } : { z: values };
   const special = specialLayers(values, state.isGradient);
-  const width = Math.max(columns.pixels + rows.across + 110, 300);
-  const title = `${name.replaceAll("&", "&amp;").replaceAll("<", "&lt;")}<br>${sentence.title}`;
+  const width = Math.max(columns.pixels + rows.across + 110, 330);
+  const title = `${labelOf(name).replaceAll("&", "&amp;").replaceAll("<", "&lt;")}<br>${sentence.title}`;
   draw(id, {
     data: [{ ...trace, ...cells }, ...special],
     layout: {
@@ -92,7 +93,7 @@ function showWeights(sentence) {
   byId("viewer-head").parentElement.hidden = names.length < 2;
   byId("about-attention").hidden = !names.length;
   byId("about-attribution").textContent = data.viewer.readings[attribution?.scale] ?? "";
-  drawState("attention-chart", sentence, choose("viewer-head", names));
+  drawState("attention-chart", sentence, choose("viewer-head", names, { label: labelOf }));
   drawState("attribution-chart", sentence, "attribution");
 }
 
@@ -151,9 +152,6 @@ function showSentence() {
 }
 
 if (data.viewer) {
-  byId("viewer").addEventListener("change", ({ target }) => {
-    picked.set(target.id, target.value);
-    showSentence();
-  });
-  showSentence();
+  byId("viewer").addEventListener("change", showSentence);
+  views.push(showSentence);
 }

@@ -6,14 +6,15 @@ function showLinesOf(step) {
   byId("worst-step").value = step;
   holder.replaceChildren();
   if (!rows[step]) {
-    append(holder, "p", `Nothing was recorded of the batch at step ${step}.`);
+    append(holder, "p", `Nothing of the batch at step ${step} was recorded, or most of it was not finite.`);
     return;
   }
-  const withFiles = rows[step].map(([line, tokens, loss, corpus]) => [line, tokens, loss, places[corpus]]);
-  appendTable(holder, [header, ...withFiles], "ends-in-text");
+  const withFiles = (row) => (places ? [...row.slice(0, -1), places[row.at(-1)]] : row);
+  appendTable(holder, [header, ...rows[step].map(withFiles)], places ? "ends-in-text" : "");
 }
 
 function goToLinesOf(step) {
+  remember({ "worst-step": step });
   showLinesOf(step);
   byId("step-lines").scrollIntoView({ block: "nearest" });
 }
@@ -28,8 +29,16 @@ if (data.stepLines) {
     cell.replaceChildren();
     append(cell, "button", step).addEventListener("click", () => goToLinesOf(step));
   }
+  // A click must wait, since it may be the first half of a double click, which undoes a zoom.
+  let waiting;
   for (const id of ["loss", "grad_norm"]) {
-    byId(id)?.on("plotly_click", ({ points }) => goToLinesOf(points[0].x));
+    afterDrawing[id] = (chart) => {
+      chart.on("plotly_click", ({ points, event }) => {
+        clearTimeout(waiting);
+        if (event.detail < 2) waiting = setTimeout(() => goToLinesOf(points[0].x), DOUBLE_CLICK_MS);
+      });
+      chart.on("plotly_doubleclick", () => clearTimeout(waiting));
+    };
   }
-  showLinesOf(stepCells[0].textContent);
+  views.push(() => showLinesOf(choices().get("worst-step") ?? stepCells[0].textContent));
 }

@@ -79,6 +79,8 @@ class FirstBatches(Quantity):
         self._pass, self._trap = _Pass(), ErrorTrap()
         self._last_owner: weakref.ref[Tensor] | None = None
         self._names: dict[nn.Module, str] = {}
+        # An adapter may end the hooks of the forward pass before the backward pass begins.
+        self._until_gradients = ExitStack()
 
     def is_due(self, step: int, due: Due) -> bool:
         return self._steps < _STEPS or self.setup.is_wanted_next(ClassLabels)
@@ -89,7 +91,10 @@ class FirstBatches(Quantity):
         self._pass, self._trap = _Pass(), ErrorTrap()
         trap, packed = self._trap, PackedTensors(self._trap)
         hooks.enter_context(packed.listening())
-        hooks.enter_context(intercept(torch.autograd, "backward", partial(self._backward, packed)))
+        self._until_gradients.close()
+        self._until_gradients.enter_context(
+            intercept(torch.autograd, "backward", partial(self._backward, packed))
+        )
         if self._steps < _STEPS:
             self._names = self._names or _layers_with_weights(self.setup.parameters.model)
             hooks.enter_context(nn.modules.module.register_module_forward_hook(self._called))
@@ -98,6 +103,7 @@ class FirstBatches(Quantity):
             )
 
     def on_gradients(self, step: StepContext) -> Outputs:
+        self._until_gradients.close()
         seen, self._pass = self._pass, _Pass()
         self._steps += 1
         if self.setup.why_no_hooks:
@@ -107,6 +113,9 @@ class FirstBatches(Quantity):
             return [Missing(fact, "no backward pass was seen") for fact in self.facts]
         found = [*self._of_input(seen), *self._of_loss(seen)]
         return [*found, *self._of_tokens(seen)] if self._steps <= _STEPS_WITH_ALL else found
+
+    def close(self) -> None:
+        self._until_gradients.close()
 
     def _called(self, module: nn.Module, args: tuple[object, ...], output: object) -> None:
         if is_plain_training_pass() and module in self._names and not self._pass.graphs:
