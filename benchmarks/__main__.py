@@ -6,7 +6,10 @@ from pathlib import Path
 
 from onmt_gradlog.cli import hide_opennmt_deprecations
 
-PARTS = ("whole-runs", "first-run", "disk", "steps", "analysis", "memory", "device", "folder")
+PARTS = (
+    *("whole-runs", "first-run", "steps", "analysis", "check"),
+    *("memory", "device", "disk", "folder"),
+)
 FAULT_PARTS = ("faults", "cures", "cleaning")
 CASES = ("defaults", "statistics", "histograms", "states", "tensorboardX", "wandb.watch")
 
@@ -42,7 +45,7 @@ def main() -> None:
     hide_opennmt_deprecations()
     import torch
 
-    from . import analysis, device_memory, folder, memory, steps, whole_runs
+    from . import analysis, checking, device_memory, folder, memory, steps, whole_runs
     from .workload import Workload
 
     device = torch.cuda.get_device_name() if args.gpu else f"{os.cpu_count()} CPU cores"
@@ -70,6 +73,8 @@ def main() -> None:
                 steps.measure(workload, model, args.rounds, args.cases)
         if "analysis" in args.parts:
             analysis.measure(workload, args.models[0])
+        if "check" in args.parts:
+            checking.measure(workload)
         if "memory" in args.parts:
             memory.compare(workload, args.models[0])
             memory.growth(workload)

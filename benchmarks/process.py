@@ -2,7 +2,7 @@
 
 python -m benchmarks.process stock|ours|profiled|PEER CONFIG
 python -m benchmarks.process loop stock|ours|profiled FOLDER STEPS
-python -m benchmarks.process trace|score|export FLAG...
+python -m benchmarks.process check|trace|score|export FLAG...
 """
 
 import json
@@ -12,7 +12,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -77,6 +77,16 @@ def _loop(case: str, folder: str, steps: str) -> dict[str, Any]:
     return result
 
 
+def _check() -> dict[str, Any]:
+    import onmt.bin.train  # noqa: F401
+
+    from onmt_gradlog.cli.main import main
+
+    with suppress(SystemExit):  # It exits like this if it finds a problem.
+        return _timed("ours", main) | {"peak": _peak_megabytes()}
+    sys.exit("check has found a problem, so it may have left out some of its work")
+
+
 def _train(case: str, config: str) -> dict[str, Any]:
     import onmt.bin.train
     from onmt.trainer import Trainer
@@ -118,6 +128,8 @@ if __name__ == "__main__":
 
         main()
         print(json.dumps({"peaks": [_peak_megabytes()]}))
+    elif sys.argv[1] == "check":
+        print(json.dumps(_check()))
     elif sys.argv[1] == "loop":
         print(json.dumps(_loop(*sys.argv[2:])))
     else:

@@ -24,6 +24,8 @@ _SMALLEST_SPREADS = {"loss": 0.05, "ratio": 0.02}
 _RARE, _COMMON = 0.05, 0.2  # Shares of a corpus's lines.
 _STRONG_GAIN = 1  # With a smaller median gain, the model is too weak to be a witness.
 # The surest reason comes first. `loss` and `ratio` are in standard deviations from the median.
+# A rare word raises a line's loss, but its source still helps with the other words. A wrong pair's
+# gain is small beside the usual gain, or beside the loss that is left to explain.
 _REASON = """CASE
     WHEN defect IS NOT NULL THEN defect
     WHEN is_copy AND :copies_are_rare AND tokens > 3 THEN 'the target is a copy of the source'
@@ -34,7 +36,7 @@ _REASON = """CASE
     WHEN ABS(ratio) > 5 AND ABS(log_ratio - :usual_ratio) > 0.9 AND difference > 3
         OR ABS(ratio) > 8 AND loss > 4 AND :is_strong
         THEN CASE WHEN ratio < 0 THEN 'the target is too short' ELSE 'the target is too long' END
-    WHEN loss > 4 AND gain < :usual_gain / 3 AND :is_strong
+    WHEN loss > 4 AND gain < MAX(:usual_gain, raw_loss - :usual_loss) / 2 AND :is_strong
         THEN 'the source does not explain the target'
     END"""
 
@@ -54,8 +56,8 @@ class LineEvidence:
         self.is_model_strong = True
         self._database = sqlite3.connect("")  # With no name, it is a file that deletes itself.
         self._database.execute(
-            "CREATE TABLE scores (corpus, line, defect, tokens, loss, gain, ratio, log_ratio, "
-            "difference, is_copy, src_script, tgt_script, reason)"
+            "CREATE TABLE scores (corpus, line, defect, tokens, loss, raw_loss, gain, ratio, "
+            "log_ratio, difference, is_copy, src_script, tgt_script, reason)"
         )
         self._database.create_function("is_foreign", 3, self._is_foreign)
         self._corpora: dict[str, int] = {}
@@ -83,6 +85,7 @@ class LineEvidence:
             defect,
             score.tokens,
             score.loss,
+            score.loss,
             score.source_gain,
             ratio,
             ratio,
@@ -101,11 +104,11 @@ class LineEvidence:
         # and the gains are compared across the corpora.
         usual_gain = self._quartiles("gain", "1")[1]
         self.is_model_strong = usual_gain > _STRONG_GAIN
-        self._standardize("loss", "1")
+        of_all = {"usual_gain": usual_gain, "usual_loss": self._standardize("loss", "1")}
         for corpus in self._corpora.values():
             rows = f"corpus = {corpus}"
             (copies,) = run(f"SELECT AVG(is_copy) FROM scores WHERE {rows}").fetchone()
-            usual = {"usual_gain": usual_gain, "usual_ratio": self._standardize("ratio", rows)}
+            usual = of_all | {"usual_ratio": self._standardize("ratio", rows)}
             known = {"copies_are_rare": copies < _RARE, "is_strong": self.is_model_strong}
             run(f"UPDATE scores SET reason = {_REASON} WHERE {rows}", usual | known)
         (self.bad_lines,) = run("SELECT COUNT(reason) FROM scores").fetchone()

@@ -22,6 +22,10 @@ from tests.support.workspace import ROOT
 FIXTURE = ROOT / "tests/fixtures/format-1"
 FIXTURE_2 = ROOT / "tests/fixtures/format-2"
 FIXTURE_3 = ROOT / "tests/fixtures/format-3"
+# The last release of format 3, and the first of format 4, have recorded the same training.
+LATE_FIXTURE_3 = ROOT / "tests/fixtures/format-3-4dc2545"
+FIXTURE_4 = ROOT / "tests/fixtures/format-4"
+LATER_FIXTURES = [FIXTURE_2, FIXTURE_3, LATE_FIXTURE_3, FIXTURE_4]
 FIRST, SECOND = "launch-0001-step-1", "launch-0002-step-3"
 
 
@@ -62,8 +66,8 @@ def test_format_1_opens_whole(workspace):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("fixture", [FIXTURE_2, FIXTURE_3], ids=lambda path: path.name)
-def test_formats_2_and_3_open_whole(workspace, fixture):
+@pytest.mark.parametrize("fixture", LATER_FIXTURES, ids=lambda path: path.name)
+def test_later_formats_open_whole(workspace, fixture):
     """Never regenerate these either."""
     run = open_run(fixture)
     assert run.steps()["skipped"].tolist() == [False, True, False, False]
@@ -94,6 +98,18 @@ def test_format_3_has_the_loss_of_each_line_and_the_activations():
     assert run.verdict().startswith("Values became NaN or infinite at step 2")
 
 
+def test_format_4_has_outcomes_and_cures_where_format_3_has_only_what_failed():
+    old, new = open_run(LATE_FIXTURE_3), open_run(FIXTURE_4)
+    assert old.checks()[["rule", "outcome"]].to_numpy().tolist() == [["nonfinite", "failed"]]
+    assert [(finding.severity, finding.cure) for finding in old.findings()] == [("problem", None)]
+    outcomes = new.checks().set_index("rule")["outcome"]
+    assert outcomes[["nonfinite", "rows_mixed", "overfitting"]].tolist() == [
+        *("failed", "passed", "not_run")
+    ]
+    assert new.findings()[0].cure.kind == "manual"
+    assert new.steps()["loss"].equals(old.steps()["loss"])
+
+
 def test_the_layers_of_format_1_come_from_what_it_recorded():
     run = open_run(FIXTURE)
     layers = run.scalars("grad", stat="norm", level="layer").query("step == 1")
@@ -104,7 +120,7 @@ def test_the_layers_of_format_1_come_from_what_it_recorded():
     )
 
 
-@pytest.mark.parametrize("fixture", [FIXTURE, FIXTURE_2, FIXTURE_3], ids=lambda path: path.name)
+@pytest.mark.parametrize("fixture", [FIXTURE, *LATER_FIXTURES], ids=lambda path: path.name)
 def test_a_released_folder_can_be_continued(fixture, tmp_path):
     folder = shutil.copytree(fixture, tmp_path / "run")
     model = torch.nn.Linear(1, 1)
