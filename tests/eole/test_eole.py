@@ -215,7 +215,7 @@ def test_the_manuals_install_leaves_an_environments_torch_and_numpy_alone(tmp_pa
     (packages,) = (tmp_path / "venv/lib").glob("*/site-packages")
     (packages / "theirs.pth").write_text(torch.__path__[0].removesuffix("torch"))
     (tmp_path / "clone").mkdir()
-    run(f"cp -r {ROOT}/{{onmt_gradlog,patches,requirements,pyproject.toml,README.md,LICENSE}} .")
+    run(f"cp -r {ROOT}/{{onmt_gradlog,requirements,slim}} .")
     run(
         (ROOT / "docs/frameworks.md")
         .read_text()
@@ -224,6 +224,6 @@ def test_the_manuals_install_leaves_an_environments_torch_and_numpy_alone(tmp_pa
         .removeprefix("sh")
     )
     added = {path.name.split("-")[0].lower() for path in packages.glob("*.dist-info")}
-    assert "onmt_gradlog" in added
+    assert "onmt_gradlog_slim" in added
     assert not added & {"torch", "numpy", "opennmt_py"}
     assert "-log_hidden_states" in run("cd ..; eole-train-gradlog -h")

@@ -11,12 +11,13 @@ import yaml
 
 from onmt_gradlog import open_run
 from onmt_gradlog.options import TABLE
+from scripts import rule_table
 from tests.support.plain_model import Plain
 from tests.support.plant import gradient_hook, on_trainer, one_nan
 from tests.support.process import Process
 from tests.support.workspace import ROOT, sentence_pairs
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def follow(project, heading, **train):
@@ -144,6 +145,10 @@ def test_the_options_page_has_every_row_of_the_table():
     page = (ROOT / "docs/options.md").read_text()
     for key, about in TABLE.items():
         assert f"| `{key}` | {about['shown']} | {about['meaning']} |" in page
+
+
+def test_the_table_of_rules_is_current():
+    assert rule_table.table() in rule_table.PAGE.read_text(), "run python -m scripts.rule_table"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
