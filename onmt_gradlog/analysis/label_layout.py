@@ -24,6 +24,7 @@ class TokenIds(NamedTuple):
     table: str
     ids: ndarray
     gradient_norms: ndarray | None
+    padding_id: int | None  # Not every table declares one.
 
 
 class FlatLabels(NamedTuple):
@@ -161,6 +162,8 @@ def gradient_on_padding(tokens: TokenIds, criteria: Sequence[FlatLabels]) -> flo
     for ids, by_position in ((tokens.ids, norms), (tokens.ids.T, norms.T)):
         if (padding := padding_of(ids)) is not None:
             if not padding[:, -1].any():  # At the start, it may predict the first token.
+                return None
+            if tokens.padding_id not in (None, ids[padding][0]):  # Such as a run of <unk>.
                 return None
             on_padding = by_position[past_the_first(padding)]
             return float(np.linalg.norm(on_padding) / np.linalg.norm(norms))

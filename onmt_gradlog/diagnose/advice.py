@@ -88,6 +88,8 @@ class Advice:
             )
             if suited < rate / 2:
                 return self._for_optimizer(schedule)
+        if self._has_noam():  # The option is then a factor, and the usual rates do not apply.
+            return self._with_rate(rate / 10)
         usual = self.usual_rate()
         return self._with_rate(min(rate / 4, usual) if usual < 1 else min(rate / 10, usual))
 

@@ -288,6 +288,6 @@ def test_many_probes_are_streamed_with_a_forecast(project):
     assert [sentence.line for sentence in run.sentences(1, "probe")] == list(range(1, 74))
     assert len(list(run.path.glob("*/sentences/1.probe.*"))) == 3
     pooled = torch.cat([s.states["decoder.l0.c"] for s in run.sentences(1, "probe")])
-    assert run.scalars("probe", "decoder.l0.c", "std")["value"].item() == pytest.approx(
+    assert run.scalars("probe", "decoder.l0.c", "std")["value"].iloc[0] == pytest.approx(
         pooled.std(correction=0).item()
     )

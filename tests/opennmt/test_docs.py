@@ -57,12 +57,16 @@ def pairs(project):
     return pairs
 
 
-def test_clean_a_corpus(project, pairs):
+def test_clean_a_corpus(project):
+    pairs = sentence_pairs(2000, seed=3)
+    project.write_corpus("train", pairs)
+    project.stock(optim="adam", learning_rate=0.02, batch_size=32, dropout=0.0, train_steps=250)
+    os.rename(project / "stock_step_250.pt", project / "model_step_1000.pt")
     garbage = [("a b c", "J I H G F E"), ("d d d d", "B"), ("e f", "")]
     project.write_corpus("train", pairs[:50] + garbage + pairs[50:100])
     follow(project, "Clean a corpus")
     kept = list(zip(*project.lines("clean/train"), strict=True))
-    assert len(kept) == 98 and set(kept) < set(pairs)
+    assert kept == pairs[:100]
 
 
 def test_explain_a_spike(project):

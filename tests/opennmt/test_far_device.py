@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from onmt_gradlog import score, trace
+from onmt_gradlog.training.quantities import first_batches
 from tests.support import slow
 from tests.support.far_device import DEVICE, far_device
 from tests.support.plant import (
@@ -141,7 +142,13 @@ def test_launches_and_waits_of_transformer_base(project):
         "train_steps": 4,
         "keep_checkpoint": 0,
     }
-    keys["prepare"] = together(on_far_device, on_trainer(count_each_step))
+
+    def end_the_first_steps_early():  # They look at the loss too, and twenty would take minutes.
+        first_batches._STEPS = 1
+
+    keys["prepare"] = together(
+        on_far_device, end_the_first_steps_early, on_trainer(count_each_step)
+    )
     intervals = {
         "gradlog_start": 3,
         "gradlog_every": 1,

@@ -107,7 +107,7 @@ def test_a_slow_climb_is_diverging(project):
         project, "diverging"
     )
     assert f"now {steps['learning_rate'][step - 1]:.3g}" in message(project, "diverging")
-    assert "Set learning_rate: 0.1." in message(project, "diverging")
+    assert "Set learning_rate: 0.001." in message(project, "diverging")  # A tenth.
     assert [finding.rule for finding in project.run().findings()] == ["diverging"]
 
 
@@ -115,7 +115,7 @@ def test_huge_starting_weights_are_found_at_step_1_and_the_advice_fits(project):
     keys = {"param_init": 8, "train_steps": 50, "log_hidden_states": False, "hidden_size": 64}
     assert findings(project, "exploding", **keys) == [(1, "model")]
     for rule in ("exploding", "always_clipped"):
-        assert "lower param_init from 8" in message(project, rule).lower()
+        assert "param_init: 0.1" in message(project, rule)
     assert "Raise max_grad_norm" not in message(project, "always_clipped")
 
 

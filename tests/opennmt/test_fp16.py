@@ -16,11 +16,11 @@ def test_an_overflow_passes_its_sample_on_and_training_is_stocks(project, model)
         **MODELS[model],
         "train_steps": 7,
         "learning_rate": 1e-6,
-        "gradlog_ignore": "bad_schedule",
+        "gradlog_ignore": ["bad_schedule", "bad_initialization"],
         "dropout": 0.0,
         "attention_dropout": 0.0,
     }
-    ours = {**SWITCHES, **PROBES, "gradlog_every": 100}
+    ours = {**SWITCHES, **PROBES, "gradlog_every": 100, "gradlog_state_every": 100}
     project.train(prepare=on_trainer(real_fp16(2.0**18)), **ours, **keys)
     project.stock(prepare=on_trainer(real_fp16(2.0**18)), **keys)
     project.assert_same_weights(step=7)

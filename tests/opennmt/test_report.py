@@ -13,7 +13,7 @@ from tests.support.workspace import EVERY_STEP, PROBES, sentence_pairs
 
 SECTIONS = ["findings", "overview", "learning", "worst", "losses", "optimizer", "layers"]
 SECTIONS += ["grad-norms", "update-ratios", "weights", "activations", "entropy", "flow"]
-SECTIONS += ["saturation", "viewer"]
+SECTIONS += ["saturation", "viewer", "checks"]
 
 
 @pytest.fixture(scope="module")

@@ -267,7 +267,7 @@ def test_an_overflow_passes_its_sample_on_and_dh_is_unscaled(tmp_path):
             scaler.step(optimizer)
             scaler.update()
     run = open_run(tmp_path / "run")
-    assert run.state_steps == [2]
+    assert run.state_steps == [2, 3]  # Step 2 stands in for the first.
     torch.testing.assert_close(run.sentences(2)[1].states, expected.sentences(1)[1].states)
 
 

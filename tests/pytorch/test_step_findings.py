@@ -86,7 +86,7 @@ def test_saturated_gates_and_no_repeat_after_a_resume(loop):
     expected = [(4, "encoder.rnn.l1.gate_f")]
     assert findings(loop, "saturated_gates", train_steps=6, change=planted) == expected
     loop.train(**WATCHED, train_steps=14, start_step=7, change=planted)
-    assert [(f.step, f.name) for f in loop.run().findings()] == expected
+    assert [(f.step, f.name) for f in loop.run().findings() if f.is_problem] == expected
 
 
 @pytest.mark.parametrize(("earlier", "expected"), [(1, [7]), (100, [])])

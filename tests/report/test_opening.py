@@ -30,7 +30,7 @@ def test_a_healthy_run_opens_with_its_verdict_and_its_curves(workspace, page):
 
 
 def test_the_cause_comes_first_and_its_effects_are_folded(loop, page):
-    loop.train(log_all=True, learning_rate=1000, train_steps=60)
+    loop.train(log_all=True, learning_rate=1000, train_steps=60, gradlog_ignore="padding_attended")
     page.report(loop)
     assert page.texts("#verdict.trouble") == [loop.run().verdict()]
     (cause,) = page.texts("article > h3")

@@ -48,12 +48,14 @@ class AttentionSaturated(Rule):
         name = min(names, key=lambda name: entropies[name])
         first, cure = self._first_logits[name], self.advice.lower_rate()
         history = f", and was {first:,.1f} at the first sample"
+        since = facts.step
         if logits[name] > 3 * first:
             cause = "The learning rate is too high"
         elif not is_poor:  # A good model that was like this when we first saw it.
             return
         elif self.run.is_training:
             cause, cure = "The starting weights are too large", self.advice.smaller_weights()
+            since = 0
         else:
             cause, history = "The weights are too large", ""
         yield self.finding(
@@ -66,4 +68,5 @@ class AttentionSaturated(Rule):
             cure,
             entropy=entropies[name],
             logit=logits[name],
+            since=since,
         )

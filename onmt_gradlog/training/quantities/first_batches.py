@@ -47,6 +47,7 @@ class _Lookup:
 
     table: str
     ids: Tensor
+    padding_id: int | None
     gradient_norms: Tensor | None = None
 
 
@@ -143,7 +144,11 @@ class FirstBatches(Quantity):
         seen.calls_by_table[self._names[module]] += 1
         fits = given.dim() == 2 and output.shape[:-1] == given.shape
         if fits and is_of_rows and len(seen.lookups) < _MOST_LOOKUPS:
-            seen.lookups.append(_Lookup(self._names[module], start_copy_to_host(given.clone())))
+            ids, padding_id = (
+                start_copy_to_host(given.clone()),
+                getattr(module, "padding_idx", None),
+            )
+            seen.lookups.append(_Lookup(self._names[module], ids, padding_id))
             if output.requires_grad:
                 output.register_hook(
                     self._trap.hook(partial(_note_gradient, seen, seen.lookups[-1]))
@@ -208,6 +213,7 @@ class FirstBatches(Quantity):
                 one.table,
                 one.ids.numpy(),
                 None if one.gradient_norms is None else one.gradient_norms.numpy(),
+                one.padding_id,
             )
             for one in seen.lookups
             if not _are_distances(one.ids)
