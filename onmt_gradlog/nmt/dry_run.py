@@ -22,6 +22,7 @@ from ..training.destination import StrictDestination
 from ..training.judging import Judging
 from ..training.measuring import Measuring
 from ..util.failure_boundary import NoBoundary
+from ..util.intercept import intercept_class
 from ..util.memory import is_lack_of_memory, spare_bytes
 from ..util.messages import format_bytes
 from .corpus_facts import WHOLE
@@ -147,8 +148,13 @@ def silenced() -> Iterator[None]:
 
 
 def _require_memory(empty_model: Callable[[], nn.Module]) -> None:
-    with torch.device("meta"):
-        parameters = sum(weight.numel() for weight in empty_model().parameters())
+    # Older releases move the new model to the CPU, which a model without data does not allow.
+    stays_put = intercept_class(nn.Module, "to", lambda plain, module, *args, **keys: module)
+    try:
+        with torch.device("meta"), stays_put:
+            parameters = sum(weight.numel() for weight in empty_model().parameters())
+    except Exception:  # If the fault is the config's, then the real build will show it.
+        return
     needed = parameters * _BYTES_OF_A_PARAMETER
     if needed > spare_bytes(torch.device("cpu")):
         raise CannotRun(
