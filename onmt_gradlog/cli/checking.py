@@ -28,7 +28,8 @@ def check(args: Namespace) -> None:
     with (
         _checked_model(args) if args.model else checked(args.config, args.flags, args.output)
     ) as run:
-        print(check_text(run, args.config), flush=True)
+        # `fix` reads only the file, so it could not cure what a flag has done.
+        print(check_text(run, None if args.flags else args.config), flush=True)
         if any(finding.is_problem for finding in run.findings()):
             sys.exit(HAS_PROBLEMS)
 
