@@ -1,6 +1,8 @@
 """Applies `fix` to each faulty set-up of OpenNMT-py and Eole, and trains again."""
 
 import math
+import multiprocessing
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
@@ -35,12 +37,10 @@ def measure(corpora: Mapping[str, Pairs], only: str) -> None:
     ]
     cases = [case for case in cases if not case.needs_sentences]  # Too little is learnt there.
     twins = list({repr(_twin(case)): _twin(case) for case in cases}.values())
-    results = in_forks(partial(_run, corpora), [*cases, *twins])
-    healthy = {
-        repr(twin): one.faulty for twin, one in zip(twins, results[len(cases) :], strict=True)
-    }
+    results = in_forks(partial(_run, corpora), [*twins, *cases])
+    healthy = {repr(twin): one.faulty for twin, one in zip(twins, results, strict=False)}
     rows, regained, worse = [], 0, 0
-    for case, (faulty, cured) in zip(cases, results, strict=False):
+    for case, (faulty, cured) in zip(cases, results[len(twins) :], strict=True):
         goal = healthy[repr(_twin(case))]
         if not math.isnan(cured):
             is_enough = cured - faulty >= _ENOUGH * (goal - faulty)
@@ -68,19 +68,27 @@ def _twin(case: Case) -> Case:
 
 
 def _run(corpora: Mapping[str, Pairs], case: Case) -> Accuracies:
-    with in_new_folder(case.title):
-        config = recipe_runs.write_config(case, corpora)
-        recipe_runs.train(case, config)
-        faulty = _accuracy(RUN_FOLDER)
-        if not case.causes:
-            return Accuracies(faulty)
-        with suppress(SystemExit):
-            main(["fix", "-config", config, "-output", "fixed.yaml"])
-        folder = yaml.safe_load(Path("fixed.yaml").read_text())["gradlog_dir"]
-        if folder == RUN_FOLDER:
-            return Accuracies(faulty)
-        recipe_runs.train(case, "fixed.yaml")
-        return Accuracies(faulty, _accuracy(folder))
+    # A pool's worker may have no children, but the frameworks build a vocabulary in one.
+    multiprocessing.current_process().daemon = False
+    with open(os.dup(1), "w") as terminal, in_new_folder(case.title):
+        result = _before_and_after(corpora, case)
+        print(f"{case.trainer} ({case.title}): {result}", file=terminal, flush=True)
+        return result
+
+
+def _before_and_after(corpora: Mapping[str, Pairs], case: Case) -> Accuracies:
+    config = recipe_runs.write_config(case, corpora)
+    recipe_runs.train(case, config)
+    faulty = _accuracy(RUN_FOLDER)
+    if not case.causes:
+        return Accuracies(faulty)
+    with suppress(SystemExit):
+        main(["fix", "-config", config, "-output", "fixed.yaml"])
+    folder = yaml.safe_load(Path("fixed.yaml").read_text())["gradlog_dir"]
+    if folder == RUN_FOLDER:
+        return Accuracies(faulty)
+    recipe_runs.train(case, "fixed.yaml")
+    return Accuracies(faulty, _accuracy(folder))
 
 
 def _accuracy(folder: str) -> float:

@@ -95,10 +95,11 @@ class DryRun(Preflight):
         except Exception as error:
             if self.trainer is None or isinstance(error, UsageError):
                 raise
-            if is_lack_of_memory(error):
-                self._record_without_steps(CannotRun("this computer has too little memory"))
-            elif not self.is_recorded:
-                self._record_without_steps(error)
+            with silenced():
+                if is_lack_of_memory(error):
+                    self._record_without_steps(CannotRun("this computer has too little memory"))
+                elif not self.is_recorded:
+                    self._record_without_steps(error)
 
     def _usual_length(self) -> int:
         """0 if there is no sample of the lines."""
