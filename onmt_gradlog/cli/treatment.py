@@ -149,11 +149,11 @@ class Treatment:
             path = Path(scratch, "config.yaml")
             path.write_text(with_changes(self._config, self.changes), "utf-8")
             framework_of(self._config).build_vocabulary(["-config", str(path)], str(folder))
-        return {
-            f"{side}_vocab": str(folder / side)
-            for side in ("src", "tgt")
-            if (folder / side).exists()
-        }
+        files = [file for file in (folder / "src", folder / "tgt") if file.exists()]
+        for file in files:  # A double space gives an empty token, which the trainers cannot read.
+            lines = file.read_bytes().splitlines(keepends=True)
+            file.write_bytes(b"".join(line for line in lines if not line.startswith(b"\t")))
+        return {f"{file.name}_vocab": str(file) for file in files}
 
     def _new_folder(self) -> Path:
         """An empty one, since an earlier config may still name the files of an earlier `fix`."""

@@ -59,6 +59,14 @@ def test_data_is_repaired_in_new_files(project, healthy):  # noqa: F811
     assert "a\t" in project.read(fixed["src_vocab"])
 
 
+def test_a_new_vocabulary_has_no_empty_token(project, healthy):  # noqa: F811
+    project.write("train.src", project.read("train.src").replace(" ", "  ", 3))
+    project.write("vocab.src", "z\t9\n")
+    _, fixed = fix(project, project.config(**healthy))
+    tokens = [line.split("\t")[0] for line in project.read(fixed["src_vocab"]).splitlines()]
+    assert "a" in tokens and all(tokens)
+
+
 def test_a_lost_line_needs_a_person(project, healthy):  # noqa: F811
     project.write("train.tgt", project.read("train.tgt").partition("\n")[2])
     result, fixed = fix(project, project.config(**healthy | {"warmup_steps": 8000}), expect=4)
