@@ -64,7 +64,8 @@ def fix(args: Namespace) -> None:
     elif not left:
         print("No problem was found, so it is the same config.")
     if left:
-        print(f"\n{counted(len(left), 'problem')} need{'s' * (len(left) == 1)} a person:\n")
+        verb = "needs" if len(left) == 1 else "need"
+        print(f"\n{counted(len(left), 'problem')} {verb} a person:\n")
         print(printable("\n\n".join(finding_text(problem.cause) for problem in left)))
         sys.exit(HAS_PROBLEMS)
     if changes:

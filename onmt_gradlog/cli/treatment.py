@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -44,11 +45,8 @@ class Treatment:
 
     def findings_now(self) -> list[Finding]:
         """Those of `check`, with the remedies so far."""
-        with TemporaryDirectory() as scratch:
-            path = Path(scratch, "config.yaml")
-            path.write_text(with_changes(self._config, self.changes), "utf-8")
-            with checked(str(path) if self.remedies else self._config) as run:
-                return run.findings()
+        with self._cured_config() as path, checked(path if self.remedies else self._config) as run:
+            return run.findings()
 
     def cure(self, of_check: Sequence[Finding], of_run: Sequence[Finding]) -> list[Problem]:
         """Returns the problems that need a person."""
@@ -134,6 +132,14 @@ class Treatment:
         )
         return Cure.setting({key: best}, reason) if math.isfinite(lowest) else cure
 
+    @contextmanager
+    def _cured_config(self) -> Iterator[str]:
+        """The path of a temporary config that has the remedies so far."""
+        with TemporaryDirectory() as scratch:
+            path = Path(scratch, "config.yaml")
+            path.write_text(with_changes(self._config, self.changes), "utf-8")
+            yield str(path)
+
     def _options(self) -> dict[str, object]:
         content = parse_yaml(os.path.expandvars(read_config(self._config)), self._config)
         return flattened(content if isinstance(content, dict) else {}) | self.changes
@@ -145,10 +151,8 @@ class Treatment:
         if built := next((r.changes for r in self.remedies if "src_vocab" in r.changes), None):
             return dict(built)
         folder = self._new_folder()
-        with TemporaryDirectory() as scratch, silenced():
-            path = Path(scratch, "config.yaml")
-            path.write_text(with_changes(self._config, self.changes), "utf-8")
-            framework_of(self._config).build_vocabulary(["-config", str(path)], str(folder))
+        with self._cured_config() as path, silenced():
+            framework_of(self._config).build_vocabulary(["-config", path], str(folder))
         files = [file for file in (folder / "src", folder / "tgt") if file.exists()]
         for file in files:  # A double space gives an empty token, which the trainers cannot read.
             lines = file.read_bytes().splitlines(keepends=True)

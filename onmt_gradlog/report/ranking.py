@@ -162,10 +162,12 @@ def _measures(runs: Comparison) -> list[Measure]:
     ranked = [member for family in _ranked_families(runs).values() for member in family]
 
     def of_validation(metric: str) -> Measure:
-        steps = [set(member.scores(metric).index) for member in ranked]
-        shared = set.intersection(*steps) if steps else set()
-        if shared and any(max(own) > max(shared) for own in steps):
-            name, step = f"validation {metric} at step {max(shared):,}", max(shared)
+        steps_by_run = [set(member.scores(metric).index) for member in ranked]
+        shared_steps = set.intersection(*steps_by_run) if steps_by_run else set()
+        step = max(shared_steps, default=None)
+        has_a_run_gone_further = step is not None and max(set.union(*steps_by_run)) > step
+        if has_a_run_gone_further:
+            name = f"validation {metric} at step {step:,}"
             return Measure(name, lambda one: one.scores(metric).get(step), lower_is_better(metric))
         name = f"last validation {metric}"
         return Measure(
