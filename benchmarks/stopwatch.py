@@ -7,6 +7,7 @@ function is patched, and no work of a logger can go unseen.
 
 import dis
 import functools
+import linecache
 import signal
 import threading
 import time
@@ -55,6 +56,11 @@ def _owner(path: str) -> str | None:
     return next((owner for part, owner in _OWNERS if part in path), None)
 
 
+def _passes_on(frame: FrameType) -> bool:
+    """A stand-in of ours calls the real method `plain`. That call is its own caller's work."""
+    return " plain(" in linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
+
+
 class Stopwatch:
     def __init__(self, clock: Callable[[], float] = now) -> None:
         self._clock = clock
@@ -76,7 +82,7 @@ class Stopwatch:
         # At a function's very start, the time is its caller's: a hook is not the backward pass.
         if frame and (frame.f_lasti < 0 or frame.f_code.co_code[frame.f_lasti] == _RESUME):
             frame = frame.f_back
-        while frame and not _owner(frame.f_code.co_filename):
+        while frame and (not _owner(frame.f_code.co_filename) or _passes_on(frame)):
             frame = frame.f_back
         owner = _owner(frame.f_code.co_filename) if frame else None
         moment = self._clock()

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -19,14 +20,14 @@ _MASKED = -1e9  # Models mask with this or less, or with the lowest number of th
 
 @contextmanager
 def noting_scores(
-    module: nn.Module, note: Callable[[Scores, torch.Size], object], trap: ErrorTrap
+    module: nn.Module, note: Callable[[Scores, torch.Size, torch.device], object], trap: ErrorTrap
 ) -> Iterator[None]:
     """Call the module inside. A fused kernel never forms its scores, so we form them again."""
 
     def of_softmax(result: Tensor, scores: Tensor, dim: int = -1, *_: object, **__: object) -> None:
         if scores.dim() in (3, 4) and dim in (-1, scores.dim() - 1):
             by_head = scores.detach() if scores.dim() == 4 else scores.detach().unsqueeze(1)
-            note(lambda rows: _with_infinities(by_head[rows]), by_head.shape)
+            note(lambda rows: _with_infinities(by_head[rows]), by_head.shape, scores.device)
 
     def of_fused(
         result: Tensor,
@@ -41,7 +42,8 @@ def noting_scores(
     ) -> None:
         if query.dim() == 4:
             shape = torch.Size([*query.shape[:3], key.shape[2]])
-            note(lambda rows: _fused_scores(query, key, attn_mask, is_causal, scale, rows), shape)
+            scores = partial(_fused_scores, query, key, attn_mask, is_causal, scale)
+            note(scores, shape, query.device)
 
     with ExitStack() as undo:
         undo.enter_context(intercept_class(Tensor, "softmax", trap.around(of_softmax)))

@@ -32,6 +32,7 @@ class Diagnosis:
         self._planning = [r for r in self._rules if type(r).wants_next is not Rule.wants_next]
         self._missing: dict[FactName, Missing] = {}
         self._known: set[FactName] = set()
+        self._rules_by_facts: dict[frozenset[FactName], list[tuple[Rule, bool]]] = {}
 
     def resume(self, findings: Iterable[Finding], steps: Iterable[StepRow]) -> None:
         """Takes the findings and the healthy steps of the launches that this one continues."""
@@ -53,7 +54,7 @@ class Diagnosis:
     def judge(self, step: int, found: Iterable[object]) -> list[Finding]:
         """Returns the findings that are new."""
         facts, new = Facts(step, found), list[Finding]()
-        known = facts.by_name.keys()
+        known = frozenset(facts.by_name)
         self._missing |= facts.missing
         self._known.update(known)
         self.run.add(facts)
@@ -66,13 +67,10 @@ class Diagnosis:
                 self.run.findings.setdefault(rule.name, []).append(finding)
                 new.append(finding)
 
-        for rule in self._rules:
-            if rule.repeats == "never" and self.run.problem(rule.name):
-                continue
-            has_needs = bool(rule.needs) and all(map(known.__contains__, rule.needs))
-            if has_needs:
-                rule.samples += 1
-            if has_needs or not known.isdisjoint(rule.events):
+        for rule, has_needs in self._rules_for(known):
+            has_fired = rule.name in self.run.findings and self.run.problem(rule.name)
+            if not (has_fired and rule.repeats == "never"):
+                rule.samples += has_needs
                 self._attempt(rule, apply)
         return new
 
@@ -85,6 +83,17 @@ class Diagnosis:
         }
         words = "" if "not_learning" in self._ignored else not_learnt(self.run)
         return Checks([by_name[rule.name] for rule in RULES], words)
+
+    def _rules_for(self, known: frozenset[FactName]) -> list[tuple[Rule, bool]]:
+        """Those that judge these facts, and whether each has its needs. Most steps are alike."""
+        if known not in self._rules_by_facts:
+            pairs = ((r, bool(r.needs) and known.issuperset(r.needs)) for r in self._rules)
+            self._rules_by_facts[known] = [
+                (rule, has_needs)
+                for rule, has_needs in pairs
+                if has_needs or not known.isdisjoint(rule.events)
+            ]
+        return self._rules_by_facts[known]
 
     def _check(self, rule: Rule, reasons: Mapping[FactName, Missing]) -> Check:
         if rule.name in self.run.findings:

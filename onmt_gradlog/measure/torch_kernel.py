@@ -15,12 +15,14 @@ from numpy import ndarray
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from ..util.memory import spare_bytes
 from .summaries import CODES, SHIFT, Norms, Summaries, joined, starts_of
 from .values import on_host, widened
 
 # One fp32 sum over 32M squares is 0.2% off; rows of this length, joined in float64, are exact.
 _ROW = 1024
-_BUFFER_ON_CPU, _BUFFER_OFF_CPU = 1 << 20, 1 << 24  # Values.
+# Values. Off the CPU, a buffer is as large as the device's spare memory allows.
+_SMALLEST_BUFFER, _LARGEST_BUFFER = 1 << 20, 1 << 26
 _BUFFERS_AT_ONCE = 6
 _NORM_PIECE, _MOST_NORM_PIECES = 1 << 16, 8
 # Below this norm, the squares that underflow fp32 could matter.
@@ -67,9 +69,9 @@ def norms_of_finite_values(vectors: Sequence[Tensor]) -> Norms:
     return Norms(_wide(torch.stack(sizes)).prod(axis=1), _wide(torch.stack(counts)))
 
 
-def bytes_needed(vectors: Sequence[Tensor], bins: bool) -> int:
-    """An upper bound on what `summarize` allocates off the CPU."""
-    values = min(sum(map(len, vectors)), _BUFFER_OFF_CPU + _ROW * len(vectors))
+def bytes_needed(vectors: Sequence[Tensor], bins: bool, buffer: int = _SMALLEST_BUFFER) -> int:
+    """An upper bound on what `summarize` allocates off the CPU, with buffers of this size."""
+    values = min(sum(map(len, vectors)), buffer + _ROW * len(vectors))
     counters = 8 * CODES * len(vectors) if bins else 0
     return _BUFFERS_AT_ONCE * values * widened(vectors[0].dtype).itemsize + counters
 
@@ -79,19 +81,17 @@ def summarize(vectors: Sequence[Tensor], bins: bool) -> Summaries:
     rows = np.array([len(vector) // _ROW for vector in vectors])
     bodies = [vector[: count * _ROW] for vector, count in zip(vectors, rows.tolist(), strict=True)]
     tails = [vector[len(body) :] for vector, body in zip(vectors, bodies, strict=True)]
-    buffers = list(_buffers(bodies))
-    counts, offsets = _counters(rows, vectors[0].device) if bins else (None, None)
+    buffers = list(_buffers(bodies, _buffer_size(vectors, bins)))
+    counters = _Counters(rows, vectors[0].device) if bins else None
 
-    reductions, done = [], 0
+    reductions = []
     for pieces in buffers:
         buffer = _as_buffer(pieces)
         zeros = buffer.eq(0).sum(dim=1, dtype=buffer.dtype)
         reduced = buffer.sum(dim=1), vector_norm(buffer, dim=1), buffer.amin(1), buffer.amax(1)
         reductions.append(torch.stack([*reduced, zeros], dim=1))
-        if counts is not None and offsets is not None:
-            codes = _codes(buffer).add_(offsets[done : done + len(buffer)]).view(-1)
-            counts.index_add_(0, codes, counts.new_ones(1).expand(len(codes)))
-        done += len(buffer)
+        if counters:
+            counters.add(buffer)
         del buffer  # Before the next one is made.
 
     rest, *reductions = on_host([_as_buffer(tails, row=1), *reductions])
@@ -101,13 +101,21 @@ def summarize(vectors: Sequence[Tensor], bins: bool) -> Summaries:
     table = np.vstack([_rows(*pair) for pair in zip(reductions, buffers, strict=True)])
     whole = Summaries.empty(len(vectors), bins=False).table
     whole[rows > 0] = joined(table, starts_of(rows)[rows > 0])
-    counted = None if counts is None else counts.cpu().numpy().reshape(-1, CODES)
+    counted = None if counters is None else counters.counts.cpu().numpy().reshape(-1, CODES)
     return result | Summaries(whole, counted)
 
 
-def _buffers(bodies: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    """Bounds every temporary: to the cache on the CPU, and elsewhere to few launches."""
-    size = _BUFFER_ON_CPU if bodies[0].is_cpu else _BUFFER_OFF_CPU
+def _buffer_size(vectors: Sequence[Tensor], bins: bool) -> int:
+    """On the CPU a buffer should fit the cache. Elsewhere, fewer buffers take fewer launches."""
+    if vectors[0].is_cpu:
+        return _SMALLEST_BUFFER
+    size, room = _LARGEST_BUFFER, spare_bytes(vectors[0].device) / 2
+    while size > _SMALLEST_BUFFER and bytes_needed(vectors, bins, size) > room:
+        size //= 2
+    return size
+
+
+def _buffers(bodies: Sequence[Tensor], size: int) -> Iterator[list[Tensor]]:
     pieces, room = [], size
     for body in bodies:
         while len(body):
@@ -125,11 +133,20 @@ def _as_buffer(pieces: list[Tensor], row: int = _ROW) -> Tensor:
     return flat.to(widened(flat.dtype)).view(len(flat) // row, row)
 
 
-def _counters(rows: ndarray, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Every vector's bins end to end, and for each row the place where its own begin."""
-    offsets = np.repeat(np.arange(len(rows), dtype=np.int32) * CODES, rows)[:, None]
-    counts = torch.zeros(len(rows) * CODES, dtype=torch.int64, device=device)
-    return counts, torch.from_numpy(offsets).to(device)
+class _Counters:
+    """Every vector's bins end to end. It takes their rows in order, a buffer at a time."""
+
+    def __init__(self, rows: ndarray, device: torch.device) -> None:
+        self.counts = torch.zeros(len(rows) * CODES, dtype=torch.int64, device=device)
+        self._one = self.counts.new_ones(1)
+        # For each row that is yet to come, the place where the bins of its vector begin.
+        offsets = np.repeat(np.arange(len(rows), dtype=np.int32) * CODES, rows)[:, None]
+        self._offsets = torch.from_numpy(offsets).to(device)
+
+    def add(self, buffer: Tensor) -> None:
+        offsets, self._offsets = self._offsets[: len(buffer)], self._offsets[len(buffer) :]
+        codes = _codes(buffer).add_(offsets).view(-1)
+        self.counts.index_add_(0, codes, self._one.expand(len(codes)))
 
 
 def _codes(values: Tensor) -> Tensor:

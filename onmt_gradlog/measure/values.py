@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import torch
+from numpy import ndarray
 from torch import Tensor, nn
 
 from ..util.memory import can_keep_during_step, spare_bytes
@@ -58,6 +59,19 @@ def on_host(tensors: Sequence[Tensor]) -> list[Tensor]:
             for index, part in zip(indices, flat.split([t.numel() for t in group]), strict=True):
                 result[index] = part.view(tensors[index].shape)
     return result
+
+
+def arrays_on_host(tensors: Sequence[Tensor]) -> list[ndarray]:
+    """In float64. Whatever their types, they take one copy for each device."""
+    result: dict[int, ndarray] = {}
+    for device in {tensor.device for tensor in tensors}:
+        group = {index: tensor for index, tensor in enumerate(tensors) if tensor.device == device}
+        widest = torch.zeros(0, device=device)  # So that counts are not cut to half precision.
+        flat = torch.cat([widest, *(tensor.reshape(-1) for tensor in group.values())])
+        parts = flat.cpu().double().split([tensor.numel() for tensor in group.values()])
+        for (index, tensor), part in zip(group.items(), parts, strict=True):
+            result[index] = part.view(tensor.shape).numpy()
+    return [result[index] for index in range(len(tensors))]
 
 
 def buffers_like(tensors: Sequence[Tensor], on_host: bool = False) -> list[Tensor]:

@@ -14,6 +14,7 @@ from ..analysis.examples import windows
 from ..analysis.experiments import Experiments
 from ..analysis.micro_batch import ALL_ROWS, NO_TOKEN
 from ..analysis.wrong_sources import source_gains
+from ..capture.activation_hooks import Batch, Reading
 from ..datatypes.lines import Lines
 from ..datatypes.states import Origin
 from ..diagnose.facts import (
@@ -26,7 +27,7 @@ from ..diagnose.facts import (
     SourceGains,
 )
 from ..errors import CannotRun
-from ..training.quantities.activations import Batch, Reading, activations_of
+from ..training.quantities.activations import activations_of
 from ..util.twin import Twin
 from .corpus_text import token_counter
 from .inner_layers import inner_sites, real_tokens

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ..analysis.adapter_protocol import Adapter, Batch
+from ..capture.activation_hooks import Site
 from ..datatypes.states import DECODER, ENCODER
-from ..training.quantities.activations import Site
 from ..util.twin import foreign_code
 
 
@@ -22,12 +22,19 @@ def inner_sites(adapter: Adapter) -> list[Site]:
         first = getattr(module, "w_1", getattr(module, "gate_up_proj", None))
         # We call its activation function once more, which a fork's own may not allow.
         if first is not None and hasattr(module, "activation") and not foreign_code(module):
-            activation = cast(Callable[[Tensor], Tensor], module.activation)
+            activation = _out_of_place(cast(Callable[[Tensor], Tensor], module.activation))
             sites.append(Site(name, first, "units", side, activation))
     generator = adapter.model.get_submodule("generator")
     if linear := next((part for part in generator.modules() if isinstance(part, nn.Linear)), None):
         sites.append(Site("generator", linear, "logits", DECODER))
     return sites
+
+
+def _out_of_place(activation: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Any but torch's plain functions gets a copy, since it might change what it is given."""
+    if activation in (nn.functional.relu, nn.functional.gelu, nn.functional.silu):
+        return activation
+    return lambda values: activation(values.clone())
 
 
 def real_tokens(batch: Batch, padding: int) -> Callable[[str], Tensor]:

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy import ndarray
 from torch import Tensor, nn
 
@@ -18,10 +19,12 @@ from .host import Batches
 
 
 class TokenResults(NamedTuple):
-    """What the criterion saw. Both are (sentences, time), on the host."""
+    """What the criterion saw, and the sources. They are on the host, with the sentences first."""
 
     gold: ndarray
     log_probs: ndarray
+    source_lengths: ndarray
+    source_ids: ndarray
 
 
 @dataclass(eq=False)
@@ -38,12 +41,11 @@ class ModelCall:
     autocast: Callable[[], AbstractContextManager[object]]
     reached_backward: bool = False
     is_counted: bool = False  # The trainer does not count a call that ran out of memory.
-    source_lengths: Tensor | None = None  # This and the next are on their way to the host.
-    source_ids: Tensor | None = None
     _trap: ErrorTrap = field(default_factory=ErrorTrap)
-    # The criterion's calls, on their way to the host. A loss in shards makes several.
+    # What the criterion's calls saw. A loss in shards makes several.
     _gold: list[Tensor] = field(default_factory=list)
     _log_probs: list[Tensor] = field(default_factory=list)
+    _packed: Tensor | None = None  # All the results end to end, on their way to the host.
 
     @cached_property
     def batch(self) -> Batch:
@@ -57,9 +59,14 @@ class ModelCall:
     def token_results(self) -> TokenResults | None:
         """None if a fork's loss does not call the criterion once for each token."""
         self._trap.raise_if_failed()
-        if not self._gold or self._tokens_seen() != self.batch.gold.numel():
+        if self._packed is None:
             return None
-        return TokenResults(self._by_sentence(self._gold), self._by_sentence(self._log_probs))
+        batch = self.batch
+        ends = np.cumsum([batch.gold.numel(), batch.gold.numel(), len(batch.src)])
+        gold, bits, lengths, ids = np.split(self._packed.numpy(), ends)
+        log_probs = bits.astype(np.int32).view(np.float32)
+        sources = ids.reshape(batch.src.shape)
+        return TokenResults(self._by_sentence(gold), self._by_sentence(log_probs), lengths, sources)
 
     def _keep(self, criterion: nn.Module, args: tuple[Tensor, ...], loss: Tensor) -> None:
         if self._tokens_seen() >= self.batch.gold.numel():  # As for a second output head.
@@ -67,17 +74,19 @@ class ModelCall:
         scores, gold = args[0], args[-1]
         # Copy attention's criterion returns minus each token's log-probability.
         log_probs = -loss.detach() if len(args) == 3 else gold_log_probs(scores, gold, loss)
-        self._log_probs.append(start_copy_to_host(log_probs.float()))
-        self._gold.append(start_copy_to_host(gold))
-        if self.source_lengths is None:
-            self.source_lengths = start_copy_to_host(self.batch.src_lengths)
-            self.source_ids = start_copy_to_host(self.batch.src)
+        self._log_probs.append(log_probs.float().view(torch.int32))
+        self._gold.append(gold)
+        if self._tokens_seen() == self.batch.gold.numel():
+            lengths = self.batch.src_lengths.to(gold.device, non_blocking=not gold.is_cpu)
+            ids = self.batch.src.to(gold.device)
+            # As one tensor of integers, so that one copy takes them all.
+            parts = [*self._gold, *self._log_probs, lengths, ids.flatten()]
+            self._packed = start_copy_to_host(torch.cat(parts))
 
     def _tokens_seen(self) -> int:
         return sum(map(len, self._gold))
 
-    def _by_sentence(self, parts: list[Tensor]) -> ndarray:
-        flat = np.concatenate([part.numpy() for part in parts])
+    def _by_sentence(self, flat: ndarray) -> ndarray:
         sentences, time = self.batch.gold.shape
         if self.batches.is_time_first:
             return flat.reshape(time, sentences).T

@@ -10,6 +10,7 @@ from itertools import groupby
 
 from ..analysis.adapter_protocol import Adapter
 from ..analysis.evaluation import choose_states
+from ..capture.activation_hooks import Batch
 from ..capture.parameters import Parameters
 from ..capture.state_capture import Selection
 from ..datatypes.rows import StepRow
@@ -18,7 +19,7 @@ from ..diagnose.facts import DroppedBatches, UntrainedParameters
 from ..edits import state_file
 from ..errors import NonFiniteGradient, UsageError
 from ..options import Options
-from ..training.quantities.activations import Activations, Batch
+from ..training.quantities.activations import Activations
 from ..training.quantities.batch_lines import TokenCheck
 from ..training.quantities.hidden_states import HiddenStates
 from ..training.quantity import Passes

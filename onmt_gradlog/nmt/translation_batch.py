@@ -75,7 +75,7 @@ class TranslationBatch:
         lines.texts, lines.last_lines = self._texts, self._last_lines
         lines.row_axis = self._adapter.row_axis
         results = [call.token_results for call in self._calls if call.token_results]
-        if len(results) == len(self._calls) and first.source_lengths is not None:
+        if len(results) == len(self._calls):
             gold = np.hstack([result.gold for result in results])
             log_probs = np.hstack([result.log_probs for result in results])
             is_token = gold != self._adapter.vocabulary.padding
@@ -83,7 +83,7 @@ class TranslationBatch:
             lines.summed_losses = -log_probs.sum(axis=1, dtype=np.float64, where=is_token)
             lines.source_ids = self._source_ids
             if not self._adapter.is_language_model:
-                lines.source_tokens = first.source_lengths.numpy()
+                lines.source_tokens = results[0].source_lengths
         return lines
 
     def unfinished_rows(self) -> list[Suspect]:
@@ -96,9 +96,10 @@ class TranslationBatch:
         ]
 
     def _source_ids(self) -> list[ndarray]:
-        ids, lengths = self._calls[0].source_ids, self._calls[0].source_lengths
-        assert ids is not None and lengths is not None
-        return [row[:length] for row, length in zip(ids.numpy(), lengths.tolist(), strict=True)]
+        results = self._calls[0].token_results
+        assert results is not None
+        rows = zip(results.source_ids, results.source_lengths.tolist(), strict=True)
+        return [row[:length] for row, length in rows]
 
     def _texts(self) -> list[str]:
         assert self._adapter is not None

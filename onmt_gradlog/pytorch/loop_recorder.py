@@ -16,12 +16,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..analysis.token_counts import TokenCounter
+from ..capture.activation_hooks import Batch
 from ..capture.parameters import Parameters
 from ..datatypes.rows import StepRow
 from ..datatypes.trainers import TrainerInfo
 from ..errors import UsageError
 from ..options import NOTHING_ON, Options, parse_options
-from ..training.quantities.activations import Activations, Batch
+from ..training.quantities.activations import Activations
 from ..training.quantities.batch_lines import TokenCheck
 from ..training.quantities.hidden_states import HiddenStates
 from ..training.quantity import Passes

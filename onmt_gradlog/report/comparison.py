@@ -12,16 +12,18 @@ import pandas as pd
 
 from ..datatypes.findings import Checks, Finding
 from ..datatypes.launch_info import LaunchInfo
+from ..datatypes.measurements import DOCUMENTED_KINDS
 from ..datatypes.option_kinds import affects_training
 from ..diagnose.verdict import Problem, problems, voids_scores
 from ..errors import UsageError
 from ..store.folder import TRANSLATIONS
-from ..store.reader import Run, Snapshot, checks_of, open_run
+from ..store.reader import Run, Snapshot, checks_of, open_run, statistics_of
 from ..util.messages import shortened
 from .line_summary import LineSummary, summarize_lines
 from .wording import fitted
 
 _OURS_THAT_TRAIN = ("gradlog_edits", "gradlog_on_nonfinite")
+_NEVER_SHOWN = ("mean", "std", "zero_fraction", "cosine_prev", "cosine_grad")
 
 
 @dataclass(eq=False)
@@ -116,10 +118,11 @@ class Member:
     def scalars(self, kind: str, stat: str, level: str) -> pd.DataFrame:
         """Steps down, and names across."""
         if (kind, level) not in self._tables:
-            self._tables[kind, level] = self.run.scalars(kind, level=level)
-        long = self._tables[kind, level]
-        long = long[long["stat"] == stat].drop_duplicates(["step", "name"], keep="last")
-        table = long.pivot(index="step", columns="name", values="value")[long["name"].unique()]
+            stats = [name for name in DOCUMENTED_KINDS[kind].columns if name not in _NEVER_SHOWN]
+            rows = statistics_of(self.run, kind, stats, level)
+            self._tables[kind, level] = rows.drop_duplicates(["step", "name"], keep="last")
+        rows = self._tables[kind, level].reindex(columns=["step", "name", stat]).dropna()
+        table = rows.pivot(index="step", columns="name", values=stat)[rows["name"].unique()]
         classes = self.info.get("classes", {}) if level == "layer" else {}
         return table.rename(columns={name: f"{name} ({kind})" for name, kind in classes.items()})
 

@@ -46,7 +46,9 @@ def write_csv(run: Run, folder: Path) -> None:
 def _lines(run: Run, kind: str, of_layers: bool) -> Iterator[tuple[int, bytes]]:
     """Each line of the file, with its step."""
     for part in scalars_in_parts(run, kind, of_layers):
-        text = _without_formulas(part).to_csv(index=False, header=False, lineterminator="\n")
+        text = _without_formulas(part).to_csv(
+            index=False, header=False, lineterminator="\n", float_format="%.9g"
+        )
         yield from zip(part["step"].tolist(), text.encode().splitlines(True), strict=True)
 
 

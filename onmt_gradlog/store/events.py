@@ -10,12 +10,15 @@ import math
 import socket
 import struct
 import time
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import get_type_hints
 
 import numpy as np
 from tensorboardX import summary as summaries
 from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import masked_crc32c
 
 from ..datatypes.findings import Finding
@@ -24,6 +27,8 @@ from ..datatypes.measurements import PARAMETER_KINDS, Measurement
 from ..datatypes.rows import StepRow
 
 _OVERVIEW = "0_overview"  # TensorBoard sorts its sections by name.
+# Single parameters and gates are most of the curves. Each gets one point in this many steps.
+STEPS_OF_A_POINT = 10
 
 # TensorBoard draws about 30 buckets on a linear axis, so only the large magnitudes need narrow
 # ones. These are the widths of its buckets, in our bins, from the largest magnitude toward zero.
@@ -37,77 +42,105 @@ def file_name(launch_number: int) -> str:
     return f"events.out.tfevents.{int(time.time())}.{launch_number:04d}.{socket.gethostname()}"
 
 
-def opening(first_step: int) -> bytes:
-    """Tells TensorBoard to drop what earlier launches wrote from `first_step` on."""
-    start = Event(step=first_step, session_log=SessionLog(status=SessionLog.START))
-    return _record(Event(file_version="brain.Event:2")) + _record(start)
+class Events:
+    """Keeps what TensorBoard is to show, and makes the events of many steps at once."""
 
+    def __init__(self, first_step: int) -> None:
+        # This tells TensorBoard to drop what earlier launches wrote from `first_step` on.
+        start = Event(step=first_step, session_log=SessionLog(status=SessionLog.START))
+        self._opening = [Event(file_version="brain.Event:2"), start]
+        for event in self._opening:
+            event.wall_time = time.time()
+        self._times: dict[int, float] = {}
+        self._waiting: dict[int, list[Callable[[Summary], None]]] = defaultdict(list)
+        self._stretches: dict[str, int] = {}  # By kind, the latest that has a point of parameters.
 
-class StepEvent:
-    """Gathers all that TensorBoard shows of one step."""
+    def take(self) -> bytes:
+        """The records of all that was added since the last call."""
+        events, self._opening = self._opening, []
+        waiting, self._waiting = self._waiting, defaultdict(list)
+        for step in sorted(waiting):
+            events.append(Event(step=step, wall_time=self._times.pop(step)))
+            for fill in waiting[step]:
+                fill(events[-1].summary)
+        return b"".join(map(_record, events))
 
-    def __init__(self) -> None:
-        self._event = Event()
+    def add_overview(self, step: int, values: Mapping[str, float]) -> None:
+        self._add(step, partial(_fill_overview, values))
 
-    def encode(self, step: int) -> bytes:
-        self._event.step = step
-        return _record(self._event)
-
-    def add_overview(self, values: Mapping[str, float]) -> None:
-        for name, value in values.items():
-            if not math.isnan(value):
-                self._event.summary.value.add(tag=f"{_OVERVIEW}/{name}", simple_value=value)
-
-    def add_validation(self, metrics: Mapping[str, float]) -> None:
+    def add_validation(self, step: int, metrics: Mapping[str, float]) -> None:
         """A metric that is named like a curve of training, such as `loss`, gets its own tag."""
         taken = {*get_type_hints(StepRow), "update_ratio", "probe_loss"}
         for name, value in metrics.items():
-            self.add_overview({f"validation/{name}" if name in taken else name: value})
+            self.add_overview(step, {f"validation/{name}" if name in taken else name: value})
 
-    def add_curves(self, measurement: Measurement) -> None:
-        kind, add = measurement.kind, self._event.summary.value.add
-        for stat in kind.curves:
-            if stat in measurement.stats:
-                tags = _curve_tags(kind.name, stat, measurement.rows)
-                for tag, value in zip(tags, measurement.stats[stat].tolist(), strict=True):
-                    if tag and not math.isnan(value):
-                        add(tag=tag, simple_value=value)
+    def add_curves(self, step: int, measurement: Measurement) -> None:
+        kind, stretch = measurement.kind.name, step // STEPS_OF_A_POINT
+        is_whole = self._stretches.get(kind) != stretch
+        self._stretches[kind] = stretch
+        self._add(step, partial(_fill_curves, measurement, is_whole))
 
-    def add_histograms(self, kind: str, found: Histograms) -> None:
-        all_counts = np.add.reduceat(found.counts, _BUCKET_STARTS, axis=1)
-        all_limits = found.left_edges(_BUCKET_ENDS).tolist()
-        is_filled = all_counts > 0
-        # The empty buckets at both ends are left out.
-        firsts = is_filled.argmax(axis=1).tolist()
-        stops = (len(_BUCKET_STARTS) - is_filled[:, ::-1].argmax(axis=1)).tolist()
-        facts = np.hstack([found.ranges, found.sums]).tolist()
-        for row, counts in enumerate(all_counts.tolist()):
-            if size := sum(counts):
-                shown = self._event.summary.value.add(tag=f"{kind}/{found.names[row]}").histo
-                shown.num = size
-                shown.min, shown.max, shown.sum, shown.sum_squares = facts[row]
-                shown.bucket.extend(counts[firsts[row] : stops[row]])
-                shown.bucket_limit.extend(all_limits[row][firsts[row] : stops[row] - 1])
-                shown.bucket_limit.append(shown.max)
+    def add_histograms(self, step: int, kind: str, found: Histograms) -> None:
+        self._add(step, partial(_fill_histograms, kind, found))
 
     def add_finding(self, found: Finding) -> None:
         # The text tab renders Markdown and drops tags, so tokens such as <unk> go in escaped.
         head, _, rest = html.escape(found.printable(), quote=False).partition("\n")
         text = f"<p>{head}</p>" + (f"<pre>{rest}</pre>" if rest else "")
-        self._event.summary.MergeFrom(summaries.text(f"findings/{found.rule}", text))
+        shown = summaries.text(f"findings/{found.rule}", text)
+        self._add(found.step, lambda summary: summary.MergeFrom(shown))
+
+    def _add(self, step: int, fill: Callable[[Summary], None]) -> None:
+        self._times[step] = time.time()
+        self._waiting[step].append(fill)
 
 
-@functools.lru_cache(maxsize=32)
-def _curve_tags(kind: str, stat: str, rows: tuple[tuple[str, str], ...]) -> list[str]:
-    """A layer of parameters has an empty tag and so no curve, since a group may have its name."""
-    return [
-        "" if level == "layer" and kind in PARAMETER_KINDS else f"{kind}_{stat}/{name}"
-        for level, name in rows
-    ]
+def _fill_overview(values: Mapping[str, float], summary: Summary) -> None:
+    for name, value in values.items():
+        if not math.isnan(value):
+            summary.value.add(tag=f"{_OVERVIEW}/{name}", simple_value=value)
+
+
+def _fill_curves(measurement: Measurement, is_whole: bool, summary: Summary) -> None:
+    kind, add = measurement.kind, summary.value.add
+    for stat in kind.curves:
+        if stat in measurement.stats:
+            rows, tags = _curves(kind.name, stat, measurement.rows, is_whole)
+            for tag, value in zip(tags, measurement.stats[stat][rows].tolist(), strict=True):
+                if not math.isnan(value):
+                    add(tag=tag, simple_value=value)
+
+
+@functools.lru_cache(maxsize=64)
+def _curves(
+    kind: str, stat: str, rows: tuple[tuple[str, str], ...], is_whole: bool
+) -> tuple[np.ndarray, list[str]]:
+    """The rows that get a point, and their tags."""
+    hidden = [] if is_whole else ["parameter", "slice"]
+    if kind in PARAMETER_KINDS:  # A group may have the name of a layer.
+        hidden.append("layer")
+    places = [place for place, (level, _) in enumerate(rows) if level not in hidden]
+    return np.array(places, int), [f"{kind}_{stat}/{rows[place][1]}" for place in places]
+
+
+def _fill_histograms(kind: str, found: Histograms, summary: Summary) -> None:
+    all_counts = np.add.reduceat(found.counts, _BUCKET_STARTS, axis=1)
+    all_limits = found.left_edges(_BUCKET_ENDS).tolist()
+    is_filled = all_counts > 0
+    # The empty buckets at both ends are left out.
+    firsts = is_filled.argmax(axis=1).tolist()
+    stops = (len(_BUCKET_STARTS) - is_filled[:, ::-1].argmax(axis=1)).tolist()
+    facts = np.hstack([found.ranges, found.sums]).tolist()
+    for row, counts in enumerate(all_counts.astype(float).tolist()):
+        if size := sum(counts):
+            shown = summary.value.add(tag=f"{kind}/{found.names[row]}").histo
+            shown.num = size
+            shown.min, shown.max, shown.sum, shown.sum_squares = facts[row]
+            shown.bucket.extend(counts[firsts[row] : stops[row]])
+            shown.bucket_limit.extend([*all_limits[row][firsts[row] : stops[row] - 1], shown.max])
 
 
 def _record(event: Event) -> bytes:
-    event.wall_time = time.time()
     data = event.SerializeToString()
     length = struct.pack("<Q", len(data))
     return b"".join((length, _checksum(length), data, _checksum(data)))

@@ -53,6 +53,18 @@ def content_of(path: Path) -> bytes:
         raise RunError(f"cannot read {path}: {error.strerror}") from error
 
 
+def rows_in(path: Path) -> Iterator[tuple[int, bytes]]:
+    """The lines under a table's header, with their numbers, but not one that is half written."""
+    try:
+        with open(path, "rb") as file:
+            next(file, None)
+            yield from ((number, row) for number, row in enumerate(file, 2) if row.endswith(b"\n"))
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise RunError(f"cannot read {path}: {error.strerror}") from error
+
+
 def own_entries(root: Path) -> list[Path]:
     """A user may keep checkpoints, or other tools' events, in the same folder."""
     names = [n for n in names_in(root) if LAUNCH.fullmatch(n) or n in _OTHER_FILES]

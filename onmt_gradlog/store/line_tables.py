@@ -14,7 +14,7 @@ from numpy import ndarray
 from ..datatypes.lines import Lines
 from ..datatypes.states import Origin
 from ..errors import RunError
-from .folder import warn_damaged
+from .folder import rows_in, warn_damaged
 
 FILE = "lines.tsv"
 FORMAT_2_FILE = "batches.tsv"  # It has the origins alone.
@@ -68,19 +68,11 @@ def _decode(row: bytes) -> StepLines:
 
 def read_all(path: Path) -> Iterator[StepLines]:
     """Row by row, so that a long run need not fit in memory."""
-    try:
-        with open(path, "rb") as file:
-            next(file, None)  # The header.
-            for number, row in enumerate(file, 2):
-                try:
-                    yield _decode(row)
-                except (ValueError, TypeError, zlib.error):
-                    if row.endswith(b"\n"):  # Else it is still being written.
-                        warn_damaged(f"{path} is damaged at line {number}: passing over that line")
-    except FileNotFoundError:
-        return
-    except OSError as error:
-        raise RunError(f"cannot read {path}: {error.strerror}") from error
+    for number, row in rows_in(path):
+        try:
+            yield _decode(row)
+        except (ValueError, TypeError, zlib.error):
+            warn_damaged(f"{path} is damaged at line {number}: passing over that line")
 
 
 def read_origins(launch: Path, step: int) -> list[Origin] | None:

@@ -15,7 +15,7 @@ import pandas as pd
 
 from ..datatypes.findings import Check, Checks, Finding
 from ..datatypes.launch_info import LaunchInfo
-from ..datatypes.measurements import DOCUMENTED_KINDS, LEVELS, PARAMETER_KINDS, SENTENCE_SOURCES
+from ..datatypes.measurements import LEVELS, PARAMETER_KINDS, SENTENCE_SOURCES
 from ..datatypes.states import Origin, Sentence
 from ..diagnose.rules.crashed import killed
 from ..diagnose.verdict import verdict
@@ -28,11 +28,11 @@ from . import (
     folder,
     histogram_files,
     launches,
-    layer_norms,
     line_frames,
     line_tables,
     outcomes,
     sentence_files,
+    statistics_frames,
     tables,
     tensor_files,
 )
@@ -42,7 +42,6 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _FILE = re.compile(r"(\d+)\.(.+)\.safetensors")
-_ROW = ["step", "level", "name"]
 
 
 def open_run(path: str | os.PathLike[str]) -> Run:
@@ -107,17 +106,19 @@ class Run:
         `name` is one or more globs. Layers come only with `level="layer"` or `kind="activation"`.
         """
         shown = self._launches()
-        stats_by_kind = {each: _statistics(shown, each) for each in _kinds(shown)}
+        kinds = statistics_frames.kinds_in(shown)
+        stats_by_kind = {each: statistics_frames.statistics_in(shown, each) for each in kinds}
         _check_choice("kind", kind, stats_by_kind)
         _check_choice("level", level, LEVELS)
         _check_choice("stat", stat, dict.fromkeys(chain(*stats_by_kind.values())))
+        levels = [level] if level else list(LEVELS)
+        # A layer can have the name of a group, so it comes only when it is asked for.
+        if level is None and (kind is None or kind in PARAMETER_KINDS):
+            levels.remove("layer")
         frames = []
-        for each in stats_by_kind if kind is None else [kind]:
+        for each in kinds if kind is None else [kind]:
             stats = [known for known in stats_by_kind[each] if stat in (None, known)]
-            wide = _wide(shown if stats else [], each, stats, level)
-            # A layer can have the name of a group, so it comes only when it is asked for.
-            if level is None and (kind is None or kind in PARAMETER_KINDS):
-                wide = wide[wide["level"] != "layer"]
+            wide = statistics_frames.read(shown if stats else [], each, stats, levels)
             if name is not None:
                 wide = wide[wide["name"].isin(_matching(wide["name"].unique(), name))]
             frames.append(_long(wide, each, stats))
@@ -291,22 +292,21 @@ def lines_by_step(run: Run) -> Iterator[line_tables.StepLines]:
 
 
 def kinds_of(run: Run) -> list[str]:
-    return _kinds(run._launches())
+    return statistics_frames.kinds_in(run._launches())
+
+
+def statistics_of(run: Run, kind: str, stats: Sequence[str], level: str) -> pd.DataFrame:
+    """Columns step, level and name, and one for each of these statistics."""
+    return statistics_frames.read(run._launches(), kind, stats, [level])
 
 
 def scalars_in_parts(run: Run, kind: str, of_layers: bool) -> Iterator[pd.DataFrame]:
     """The rows of `run.scalars(kind, level="layer")`, or those of all the other levels."""
-    stats = _statistics(run._launches(), kind)
+    stats = statistics_frames.statistics_in(run._launches(), kind)
+    levels = [level for level in LEVELS if (level == "layer") == of_layers]
     for launch in run._launches():
-        parts: Iterable[pd.DataFrame] = tables.read_in_parts(launch.path / f"{kind}.tsv")
-        is_format_1 = "framework" not in launch.about()
-        if is_format_1 and of_layers and kind in PARAMETER_KINDS:
-            parts = [_layers(launch, kind)]
-        for part in parts:
-            is_wanted = (part["step"] <= launch.last_step) & (
-                (part["level"] == "layer") == of_layers
-            )
-            yield _long(part[is_wanted].reindex(columns=[*_ROW, *stats]), kind, stats)
+        for part in statistics_frames.read_in_parts(launch, kind, stats, levels):
+            yield _long(part, kind, stats)
 
 
 def _step_numbers(steps: int | Iterable[int]) -> set[int]:
@@ -329,46 +329,8 @@ def read_table(
     for launch in shown:
         rows = tables.read(launch.path / f"{table}.tsv", wanted)
         frames.append(rows[rows["step"] <= launch.last_step])
-    return _concat(frames, table, wanted)
-
-
-def _concat(
-    frames: Sequence[pd.DataFrame], table: str, wanted: Sequence[str] | None = None
-) -> pd.DataFrame:
     filled = [frame for frame in frames if len(frame)]
     return pd.concat(filled or [tables.empty(table, wanted)], ignore_index=True)
-
-
-def _kinds(shown: Sequence[Launch]) -> list[str]:
-    paths = (launch.path / name for launch in shown for name in folder.names_in(launch.path))
-    others = [
-        path.stem for path in paths if path.stem not in tables.SCHEMA and tables.is_kind(path)
-    ]
-    return list(dict.fromkeys([*DOCUMENTED_KINDS, *others]))
-
-
-def _statistics(shown: Sequence[Launch], kind: str) -> list[str]:
-    headers = [tables.columns_of(launch.path / f"{kind}.tsv") for launch in shown]
-    columns = dict.fromkeys(chain(tables.known_columns(kind), *headers))
-    return [name for name in columns if name not in _ROW]
-
-
-def _wide(shown: Sequence[Launch], kind: str, stats: list[str], level: str | None) -> pd.DataFrame:
-    """A column for each statistic."""
-    if kind in PARAMETER_KINDS and level == "layer":
-        table = _concat([_layers(launch, kind) for launch in shown], kind)
-        table = table.reindex(columns=[*_ROW, *stats])
-    else:
-        table = read_table(shown, kind, [*_ROW, *stats])
-    return table[table["level"] == level] if level else table
-
-
-def _layers(launch: Launch, kind: str) -> pd.DataFrame:
-    table = read_table([launch], kind)
-    if table.empty or (table["level"] == "layer").any():
-        return table
-    weights = read_table([launch], "weight") if kind == "update" else None
-    return layer_norms.derive(table, launch.about(), weights)
 
 
 def _matching(names: Sequence[str], wanted: str | Sequence[str]) -> list[str]:
@@ -382,7 +344,7 @@ def _matching(names: Sequence[str], wanted: str | Sequence[str]) -> list[str]:
 def _long(wide: pd.DataFrame, kind: str, stats: list[str]) -> pd.DataFrame:
     values = wide[stats].apply(pd.to_numeric, errors="coerce").to_numpy(dtype=float)
     rows, columns = np.nonzero(~np.isnan(values))
-    long = wide[_ROW].iloc[rows].reset_index(drop=True)
+    long = wide[statistics_frames.ROW].iloc[rows].reset_index(drop=True)
     long.insert(1, "kind", kind)
     long["stat"] = pd.Series(stats, dtype=str).array.take(columns)
     long["value"] = values[rows, columns]

@@ -6,16 +6,13 @@ A file's own header names its columns, so a table can gain one without a new rea
 from __future__ import annotations
 
 import csv
-import functools
 import io
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, SupportsInt, get_type_hints
 
-import numpy as np
-
-from ..datatypes.measurements import DOCUMENTED_KINDS, Kind, Measurement
+from ..datatypes.measurements import DOCUMENTED_KINDS, Kind
 from ..datatypes.rows import EncoderFlowRow, FlowRow, StepRow
 from ..errors import RunError
 from .folder import content_of, warn_damaged
@@ -26,14 +23,15 @@ if TYPE_CHECKING:
 Columns = Mapping[str, type]
 
 FLOW_TABLES = {"decoder": "flow", "encoder": "encoder_flow"}
-ROW_COLUMNS: Columns = {"step": int, "level": str, "name": str}  # Every kind's table starts so.
+# Up to format 3, each kind has a table of text that starts so.
+ROW_COLUMNS: Columns = {"step": int, "level": str, "name": str}
 
 
-def columns_of_kind(kind: Kind) -> Columns:
+def _columns_of_kind(kind: Kind) -> Columns:
     return {**ROW_COLUMNS, **dict.fromkeys(kind.columns, float)}
 
 
-# The columns that this release writes, by table.
+# The columns that this release knows, by table.
 SCHEMA: dict[str, Columns] = {
     "steps": get_type_hints(StepRow) | {"skipped": int},
     "validation": {"step": int, "metric": str, "value": float},
@@ -41,7 +39,7 @@ SCHEMA: dict[str, Columns] = {
     "checkpoints": {"step": int, "fingerprint": str},
     FLOW_TABLES["decoder"]: {"step": int, **get_type_hints(FlowRow)},
     FLOW_TABLES["encoder"]: {"step": int, **get_type_hints(EncoderFlowRow)},
-    **{name: columns_of_kind(kind) for name, kind in DOCUMENTED_KINDS.items()},
+    **{name: _columns_of_kind(kind) for name, kind in DOCUMENTED_KINDS.items()},
 }
 _PART = 500_000  # Bytes.
 _NUMBER = "%.9g"  # Nine digits hold any float32.
@@ -60,25 +58,6 @@ def _cell(value: Cell) -> str:
     if isinstance(value, float):
         return "" if math.isnan(value) else _NUMBER % value
     return "" if value is None else str(int(value))
-
-
-def encode_measurement(step: int, measurement: Measurement) -> bytes:
-    absent = np.full(len(measurement.rows), np.nan)
-    columns = [measurement.stats.get(stat, absent) for stat in measurement.kind.columns]
-    cells = np.array(columns).T
-    filled = ~np.isnan(cells)
-    text = _template(measurement.rows, filled.tobytes()) % tuple(cells[filled].tolist())
-    return text.replace("\0", str(step)).encode()
-
-
-@functools.lru_cache(maxsize=16)
-def _template(rows: tuple[tuple[str, str], ...], filled: bytes) -> str:
-    """The same cells are filled step after step, so one `%` can format them all."""
-    cells = np.where(np.frombuffer(filled, bool), _NUMBER, "").reshape(len(rows), -1).tolist()
-    return "".join(
-        "\t".join(["\0", level, _cell(name).replace("%", "%%"), *formats]) + "\n"
-        for (level, name), formats in zip(rows, cells, strict=True)
-    )
 
 
 def read(path: Path, wanted: Sequence[str] | None = None) -> DataFrame:

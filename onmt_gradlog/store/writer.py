@@ -3,12 +3,15 @@
 Every write is made by the calling thread, within its step. So a killed process loses no
 finished step, a failure is an ordinary exception, and a slow disk has no queue to grow. A
 step's row is written last, and marks its other records as complete.
+
+Only TensorBoard's events wait, for a few seconds, since they are cheaper to make in bulk.
 """
 
 import math
 import os
 import socket
-from collections import Counter, defaultdict
+import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from io import FileIO
@@ -34,6 +37,7 @@ from . import (
     line_tables,
     outcomes,
     sentence_files,
+    statistics_files,
     tables,
     tensor_files,
 )
@@ -41,6 +45,7 @@ from .claim import Claim
 
 # Past its size limit, a run keeps the statistics of single parameters at one sample in this many.
 THINNING = 100
+_EVENTS_WAIT = 2  # Seconds.
 
 
 class RunWriter:
@@ -67,9 +72,9 @@ class RunWriter:
         self._last_tensor_step: int | None = None
         self._files: dict[str, FileIO] = {}
         self._unsynced: list[Path] = []
-        # Held until a step is finished, so that a launch which finishes none drops no curve.
-        self._opening = events.opening(first_step)
-        self._events: dict[int, events.StepEvent] = defaultdict(events.StepEvent)
+        self._events = events.Events(first_step)
+        self._next_flush = -math.inf
+        self._statistics = statistics_files.Encoder()
         self._samples_since_full: Counter[str] = Counter()
         try:
             existing = launches.every_launch(self.root)
@@ -116,13 +121,14 @@ class RunWriter:
         return not self._full
 
     def write_step(self, row: StepRow, overview: Mapping[str, float]) -> None:
-        self._events[row.step].add_overview(overview)
-        self._flush_events()
+        self._events.add_overview(row.step, overview)
+        if time.monotonic() >= self._next_flush:
+            self._flush_events()
         self._append_rows("steps", tables.encode([vars(row).values()]))
 
     def write_validation(self, step: int, metrics: Mapping[str, float]) -> None:
         self._append_rows("validation", tables.encode((step, *item) for item in metrics.items()))
-        self._events[step].add_validation(metrics)
+        self._events.add_validation(step, metrics)
         self._flush_events()
 
     def write_fingerprint(self, step: int, fingerprint: Sequence[str]) -> None:
@@ -145,7 +151,7 @@ class RunWriter:
     def _write_measurement(self, step: int, measurement: Measurement) -> None:
         kind, found = measurement.kind, measurement.histograms
         if found and self._save(f"histograms/{step}.{kind.name}", *histogram_files.encode(found)):
-            self._events[step].add_histograms(kind.name, found)
+            self._events.add_histograms(step, kind.name, found)
         if not measurement.rows:
             return
         if not self.has_room(0):
@@ -153,9 +159,12 @@ class RunWriter:
                 measurement = measurement.without("parameter", "slice")
             self._samples_since_full[kind.name] += 1
         if measurement.rows:
-            rows = tables.encode_measurement(step, measurement)
-            self._append_rows(kind.name, rows, tables.columns_of_kind(kind))
-            self._events[step].add_curves(measurement)
+            name, row = (
+                statistics_files.name_of(kind.name),
+                self._statistics.encode(step, measurement),
+            )
+            self._append_to(name, statistics_files.COLUMNS, row)
+            self._events.add_curves(step, measurement)
 
     def _write_lines(self, step: int, lines: Lines) -> None:
         if not self._full and len(lines):
@@ -186,7 +195,8 @@ class RunWriter:
 
     def write_finding(self, finding: Finding) -> None:
         self._append(finding_files.FILE, finding_files.encode(finding))
-        self._events[finding.step].add_finding(finding)
+        self._events.add_finding(finding)
+        self._next_flush = -math.inf
 
     def write_checks(self, checks: Checks) -> None:
         with folder.whole_or_absent(self._launch / outcomes.FILE) as file:
@@ -194,7 +204,8 @@ class RunWriter:
 
     def sync(self) -> None:
         """Make what is written survive the machine, not just the process."""
-        self._flush_events(only_if_begun=True)
+        if self._event_file in self._files:  # A launch that finishes no step must drop no curve.
+            self._flush_events()
         for file in self._files.values():
             os.fsync(file.fileno())
         while self._unsynced:
@@ -210,21 +221,19 @@ class RunWriter:
                 self._marker.unlink()
         self._claim.release()
 
-    def _flush_events(self, only_if_begun: bool = False) -> None:
-        if self._event_file in self._files or not only_if_begun:
-            records = [self._events[step].encode(step) for step in sorted(self._events)]
-            self._append(self._event_file, b"".join([self._opening, *records]))
-            self._opening = b""
-            self._events.clear()
+    def _flush_events(self) -> None:
+        self._append(self._event_file, self._events.take())
+        self._next_flush = time.monotonic() + _EVENTS_WAIT
 
-    def _append_rows(self, table: str, rows: bytes, columns: Iterable[str] = ()) -> None:
-        name = f"{table}.tsv"
-        if name not in self._files:
-            rows = tables.encode([columns or tables.SCHEMA[table]]) + rows
-        self._append(name, rows)
+    def _append_rows(self, table: str, rows: bytes) -> None:
+        self._append_to(f"{table}.tsv", tables.SCHEMA[table], rows)
+
+    def _append_to(self, name: str, columns: Iterable[str], rows: bytes) -> None:
+        self._append(name, rows if name in self._files else tables.encode([columns]) + rows)
 
     def _append(self, name: str, data: bytes) -> None:
         if name not in self._files:
+            (self._launch / name).parent.mkdir(exist_ok=True)
             self._files[name] = FileIO(self._launch / name, "a")
         rest = memoryview(data)
         while rest:

@@ -61,16 +61,14 @@ class Schedule:
         return Due(*(self._fires(name, length, step) for name, length in self._lengths.items()))
 
     def _fires(self, interval: str, length: int, step: int) -> bool:
-        if length and interval in self._defaults:
-            if self._last_step is not None:
-                if interval == "states" and step == self._last_step:
-                    return True
-            elif interval == "statistics":
-                length = max(length, 10 ** max(0, len(str(step)) - 3))  # 10 from step 1,000 on.
-            elif step < length:
-                # At steps 1, 2, 3, 4, 6, 8, 12 and so on.
-                length = 2 ** max(0, step.bit_length() - 2)
-        return length > 0 and (step % length == 0 or step == self.first_step)
+        if not length or step == self.first_step:
+            return length > 0
+        is_default, is_open_ended = interval in self._defaults, self._last_step is None
+        if is_default and interval == "statistics" and is_open_ended:
+            return step % max(length, _thinned(step)) == 0
+        if is_default and interval == "states" and step % length:
+            return _is_near_an_end(step, length) if is_open_ended else step == self._last_step
+        return step % length == 0
 
     def postpone(self, step: int) -> None:
         """The next step takes the sample of this one, which a loss scaler skips."""
@@ -99,3 +97,19 @@ class Schedule:
         if first == self.first_step and first % length != 0:
             return multiples + 1
         return multiples
+
+
+def _thinned(step: int) -> int:
+    """1 at first, 5 from step 100, 10 from step 1,000, 100 from step 10,000, and so on."""
+    if step < 1000:
+        return 1 if step < 100 else 5
+    return int(10 ** (len(str(step)) - 3))
+
+
+def _is_near_an_end(step: int, length: int) -> bool:
+    """Steps 1 to 8, 10, 12, 14, 16, 20 and so on, until the usual interval is as fine as that.
+
+    Wherever a run ends, one of these lies in its last fifth.
+    """
+    gap = 1 << max(0, step.bit_length() - 3)
+    return gap < length and step % gap == 0

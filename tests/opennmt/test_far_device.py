@@ -114,8 +114,8 @@ def count_each_step(trainer):
     plain, device = trainer._maybe_report_training, the_far_device()
 
     def report(*args):
-        print("COUNTS", (device.launches, device.waits))
-        device.launches = device.waits = 0
+        print("COUNTS", (device.launches, device.waits, device.copies_in_background))
+        device.launches = device.waits = device.copies_in_background = 0
         return plain(*args)
 
     trainer._maybe_report_training = report
@@ -162,4 +162,4 @@ def test_launches_and_waits_of_transformer_base(project):
     added = (ours - stock)[1:]  # An unsampled step; statistics; histograms and states too.
     print(added)
     assert project.run().state_steps == [4]
-    assert (added <= torch.tensor([[25, 2], [400, 10], [1400, 20]])).all(), added
+    assert (added <= torch.tensor([[13, 2, 1], [120, 10, 1], [500, 20, 1]])).all(), added

@@ -110,6 +110,7 @@ class Device(TorchDispatchMode):
         super().__init__()
         self.has_float64 = has_float64
         self.launches = self.waits = self.values_to_host = 0
+        self.copies_in_background = 0  # To the host. A device may wait for these too.
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
@@ -127,7 +128,7 @@ class Device(TorchDispatchMode):
         self.launches += not func.is_view
         copies_to_host = not stays or (packet is aten.copy_ and args[0].is_cpu)
         self.waits += packet in _WAITS or (copies_to_host and not kwargs.get("non_blocking"))
-
+        self.copies_in_background += copies_to_host and bool(kwargs.get("non_blocking"))
         if copies_to_host:
             self.values_to_host += sum(tensor.numel() for tensor in far)
         if asked is not None:
