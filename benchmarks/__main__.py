@@ -8,7 +8,7 @@ from onmt_gradlog.cli import hide_opennmt_deprecations
 
 PARTS = (
     *("whole-runs", "first-run", "steps", "analysis", "check"),
-    *("memory", "device", "disk", "folder"),
+    *("memory", "device", "disk", "folder", "long-watch", "busy"),
 )
 FAULT_PARTS = ("faults", "cures", "cleaning")
 CASES = ("defaults", "statistics", "histograms", "states", "tensorboardX", "wandb.watch")
@@ -29,9 +29,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=10, help="batches in the steps part")
     parser.add_argument("--pairs", type=int, default=6, help="of whole runs, for each case")
     parser.add_argument("--gpu", action="store_true", help="train on GPU 0")
+    parser.add_argument("--publish", action="store_true", help="write the figures into docs/")
     faults = parser.add_argument_group("faults, cures and cleaning run only if they are named")
     faults.add_argument("--sentences", type=Path, nargs=2, metavar=("SRC", "TGT"), help="real ones")
-    faults.add_argument("--half", choices=("tuning", "unseen"), default="tuning")
+    faults.add_argument("--set", choices=("tuning", "unseen", "fresh"), default="tuning")
     faults.add_argument("--only", default="", help="run the cases whose title has this text")
     args = parser.parse_args()
     has_faults = not set(args.parts).isdisjoint(FAULT_PARTS)
@@ -45,9 +46,12 @@ def main() -> None:
     hide_opennmt_deprecations()
     import torch
 
-    from . import analysis, checking, device_memory, folder, memory, steps, whole_runs
+    from . import analysis, checking, device_memory, folder, memory, steps, tables, whole_runs
     from .workload import Workload
 
+    if args.publish and args.only:
+        parser.error("--publish needs all the cases, so leave out --only")
+    tables.publishes = args.publish
     device = torch.cuda.get_device_name() if args.gpu else f"{os.cpu_count()} CPU cores"
     print(f"torch {torch.__version__}, Python {platform.python_version()}, {device}")
     with tempfile.TemporaryDirectory() as scratch:
@@ -56,7 +60,7 @@ def main() -> None:
 
             corpora = detection.prepare([args.src, args.tgt], args.sentences)
             if "faults" in args.parts:
-                detection.measure(args.half, args.only)
+                detection.measure(args.set, args.only)
             if "cures" in args.parts:
                 cures.measure(corpora, args.only)
             if "cleaning" in args.parts:
@@ -82,6 +86,10 @@ def main() -> None:
             device_memory.measure()
         if "folder" in args.parts:
             folder.measure(workload, args.models[0])
+        if "long-watch" in args.parts:
+            folder.long_watch(workload)
+        if "busy" in args.parts:
+            analysis.beside_busy_cores(workload)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,11 @@
 """`score` and saliency, beside plain passes over the same lines and beside Captum."""
 
+import os
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 
 import torch
@@ -17,10 +21,12 @@ from onmt_gradlog.nmt.tracing import Request, trace_in_memory
 from onmt_gradlog.util.ranks import Ranks
 
 from . import process
-from .workload import Workload, print_table
+from .tables import publish_table
+from .workload import TITLES, Workload
 
 SCORED_LINES, ATTRIBUTED_LINES = 256, 200
 PLAIN_BATCH = 32
+_HEADER = ("Pass", "Seconds", "Against")
 
 
 def measure(workload: Workload, model: str) -> None:
@@ -37,12 +43,12 @@ def measure(workload: Workload, model: str) -> None:
     plain = partial(_plain_passes, loaded.adapter, examples)
     rows = [
         _row(
-            f"{model}: loss of {SCORED_LINES} lines, and a forward pass",
+            f"{TITLES[model]}: `score` of {SCORED_LINES} lines, against a batched forward pass",
             scored,
             partial(plain, False),
         ),
         _row(
-            "Their influence, and a forward and backward pass",
+            "Their `influence`, against a forward and backward pass",
             partial(scored, explained),
             partial(plain, True),
         ),
@@ -52,13 +58,27 @@ def measure(workload: Workload, model: str) -> None:
     corpus = _lines(workload, ATTRIBUTED_LINES)
     request = Request(corpus, states="attribution", attribute="saliency")
     captum = partial(_captum, small.adapter, list(Tokenizer(small.adapter, corpus).examples()))
-    title = f"small-lstm: saliency of {ATTRIBUTED_LINES} lines, and Captum once per target token"
+    title = f"2×128 LSTM: `saliency` of {ATTRIBUTED_LINES} lines, against Captum"
     rows.append(_row(title, partial(trace_in_memory, small, request), captum))
-    print_table(
-        "Passes over a checkpoint",
-        ["What, and against what", "Ours, s", "Theirs, s", "Ratio"],
-        rows,
-    )
+    publish_table("Passes over a checkpoint", _HEADER, rows)
+
+
+def beside_busy_cores(workload: Workload) -> None:
+    """Threads that spin while they wait for each other lose most of their time on a busy core."""
+    files = ["-src", workload.src, "-tgt", workload.tgt, "-output", workload.folder / "scores.tsv"]
+    score = partial(process.run, "score", "-model", _checkpoint(workload, "small-lstm"), *files)
+
+    def under_load() -> None:
+        with ExitStack() as stack:
+            for _ in range(os.cpu_count() or 1):
+                busy = stack.enter_context(
+                    subprocess.Popen([sys.executable, "-c", "while 1: pass"])
+                )
+                stack.callback(busy.kill)
+            score()
+
+    title = "2×128 LSTM: the command `score` while every core is busy, against idle cores"
+    publish_table("Beside another program", _HEADER, [_row(title, under_load, score)])
 
 
 def _row(title: str, *actions: Callable[[], object]) -> list[str]:
@@ -67,7 +87,7 @@ def _row(title: str, *actions: Callable[[], object]) -> list[str]:
         start = time.perf_counter()
         action()
         seconds.append(time.perf_counter() - start)
-    return [title, *(f"{taken:.1f}" for taken in seconds), f"{seconds[0] / seconds[1]:.2f}"]
+    return [title, *(f"{taken:.1f}" for taken in seconds)]
 
 
 def _checkpoint(workload: Workload, model: str) -> str:

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from .process import run
-from .workload import SWITCHES, Workload, print_table
+from .tables import publish_table
+from .workload import SWITCHES, Workload
 
 _LONG = 10_000_000
 
@@ -23,7 +24,7 @@ def measure(workload: Workload) -> None:
         figures = (check["wall"], check["peak"], ours["wall"] - stock["wall"])
         rows.append([f"{copies * lines:,}", *(f"{figure:.1f}" for figure in figures)])
     header = ["Pairs", "`check`, seconds", "Its peak, MB", "Added to a training's start, seconds"]
-    print_table("The checks before the first step, without the imports", header, rows)
+    publish_table("The checks before the first step, without the imports", header, rows)
 
 
 def _repeated(path: Path, copies: int, output: Path) -> Path:

@@ -4,18 +4,23 @@ import tempfile
 
 from tests.support.device_memory import CASES, train
 
-from .workload import print_table
+from .tables import print_table, publish_table
+
+_ROOMS = ("5% more than stock needs", "Ample room")
 
 
 def measure() -> None:
-    rows = []
+    rows, added = [], []
     for title, case in CASES.items():
         stock, _ = train(**case)
-        row = [title, f"{stock / 1e6:.2f}"]
+        shares = []
         for cap in (1.05 * stock, None):
             with tempfile.TemporaryDirectory() as folder:
                 peak, _ = train(cap, {"log_all": True, "gradlog_dir": folder}, **case)
-            row.append(f"{peak / stock - 1:+.1%}")
-        rows.append(row)
-    header = ["Case", "Stock's peak, MB", "Ours, with 5% to spare", "Ours, with ample room"]
-    print_table("Peak memory on the stand-in device, with log_all", header, rows)
+            shares.append(peak / stock - 1)
+        added.append(shares)
+        rows.append([title, f"{stock / 1e6:.2f}", *(f"{share:+.1%}" for share in shares)])
+    print_table("Peak memory on the stand-in device", ["Case", "Stock's, MB", *_ROOMS], rows)
+    spans = (f"{min(shares):.1%} to {max(shares):.1%}" for shares in zip(*added, strict=True))
+    header = ["The device has", "Peak over stock's"]
+    publish_table("In short", header, zip(_ROOMS, spans, strict=True))

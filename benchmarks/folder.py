@@ -11,7 +11,6 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -38,9 +37,12 @@ from onmt_gradlog.store.writer import RunWriter
 from onmt_gradlog.util.messages import format_bytes
 
 from . import process
-from .workload import SWITCHES, Workload, print_table
+from .tables import publish_table
+from .workload import SWITCHES, Workload
 
 SAMPLES = 100
+WATCHED_STEPS, SPIKE_EVERY = 150_000, 50
+FOLDER_HEADER = ("Run folder", "Figure")
 
 
 def measure(workload: Workload, model: str) -> None:
@@ -57,37 +59,43 @@ def measure(workload: Workload, model: str) -> None:
         about.unlink()
         about.write_text(json.dumps(samples.info | {"config": {"learning_rate": number}}))
 
-    def command(*arguments: str | Path) -> Callable[[], object]:
-        words = [sys.executable, "-c", "from onmt_gradlog.cli.main import main; main()", *arguments]
-        return lambda: subprocess.run(words, check=True, capture_output=True)
-
     size = sum(path.stat().st_size for path in long.rglob("*") if path.is_file())
-    timed = {
-        "Gradient norms of 100,000 steps": lambda: open_run(long).scalars(kind="grad", stat="norm"),
-        "`onmt-gradlog --help`": command("--help"),
-        "`onmt-gradlog show`": command("show", long),
-        "`onmt-gradlog report`": command("report", long),
-        "The report of five such runs": command("report", *copies, "-output", several),
-    }
-    rows = [["Disk, with TensorBoard's events", format_bytes(size)]]
-    rows += [[name, _seconds(action)] for name, action in timed.items()]
-    rows.append(["The report's size", format_bytes((long / "report.html").stat().st_size)])
-    rows.append(["That of five", format_bytes(several.stat().st_size)])
-    for name, run in (("100", samples.path), ("100,000", long)):
-        exported = process.run("export", run, "-format", "csv", "-output", f"{run}-csv")
-        rows.append(
-            [f"Peak memory of a CSV export of {name} steps", f"{exported['peaks'][0]:.0f} MB"]
-        )
-    print_table(f"{model}: a 100,000-step run's folder", ["What", "Median (range) of 3"], rows)
+    rows = [
+        ["100,000 steps of the default LSTM", format_bytes(size)],
+        ["Its `show`", _cost("show", long)],
+        ["Its `report`", _cost("report", long)],
+        [
+            "Its `export -format csv`",
+            _cost("export", long, "-format", "csv", "-output", f"{long}.csv"),
+        ],
+        ["The `report` of five such runs", _cost("report", *copies, "-output", several)],
+    ]
+    publish_table("A long run's folder", FOLDER_HEADER, rows)
 
 
-def _seconds(action: Callable[[], object]) -> str:
+def long_watch(workload: Workload) -> None:
+    """Every step is a real one, of a tiny classifier that often meets a wild batch."""
+    folder = workload.folder / "long-watch"
+    process.run("spikes", folder, WATCHED_STEPS, SPIKE_EVERY)
+    command = [sys.executable, "-m", "benchmarks.process", "show", str(folder)]
+    lines = len(subprocess.check_output(command).splitlines()) - 1  # The last has the memory.
+    title = f"`show` of {WATCHED_STEPS:,} watched steps, with a spike every {SPIKE_EVERY}"
+    print(f"The run has {len(open_run(folder).findings()):,} findings.")
+    rows = [
+        [title, f"{_cost('show', folder)}, {lines} lines"],
+        ["Their `report`", _cost("report", folder)],
+    ]
+    publish_table("A long run under watch", FOLDER_HEADER, rows)
+
+
+def _cost(*command: object) -> str:
+    """The median time of three calls, with their imports, and the peak of memory."""
     times = []
     for _ in range(3):
         start = time.perf_counter()
-        action()
+        peak = process.run(*command)["peaks"][0]
         times.append(time.perf_counter() - start)
-    return f"{median(times):.2f} s ({min(times):.2f} to {max(times):.2f})"
+    return f"{median(times):.1f} s, {peak:.0f} MB"
 
 
 def _stretch(samples: Run, path: Path, steps: int) -> None:

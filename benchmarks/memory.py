@@ -7,9 +7,16 @@ from pathlib import Path
 from scripts import dates
 
 from . import process
-from .workload import OURS, SWITCHES, Workload, print_table
+from .tables import publish_table
+from .workload import OURS, SWITCHES, TITLES, Workload
 
 STEPS = 3
+_CASES = {
+    "defaults": "`log_all`, whose first step records everything",
+    "statistics": "Gradient and update statistics",
+    "histograms": "Gradient statistics and histograms",
+    "states": "States",
+}
 
 
 def compare(workload: Workload, model: str) -> None:
@@ -18,12 +25,12 @@ def compare(workload: Workload, model: str) -> None:
         for case in ("stock", *OURS)
     }
     stock = runs.pop("stock")
-    print_table(
-        f"{model}: in {STEPS} steps stock peaks at {stock['peaks'][-1]:,.0f} MB; "
-        f"the parameters take {stock['parameter_megabytes']:.0f} MB",
-        ["Case", "Peak over stock's, MB"],
-        ([case, f"{run['peaks'][-1] - stock['peaks'][-1]:+.0f}"] for case, run in runs.items()),
-    )
+    rows = [["Stock", f"{stock['peaks'][-1]:,.0f}"]]
+    rows.append(["Of that, the parameters", f"{stock['parameter_megabytes']:.0f}"])
+    for case, run in runs.items():
+        rows.append([_CASES[case], f"{run['peaks'][-1] - stock['peaks'][-1]:+.0f}"])
+    header = ["Peak memory, MB", f"{TITLES[model]}, `{workload.corpus}`"]
+    publish_table(f"{STEPS} steps", header, rows)
 
 
 def growth(workload: Workload) -> None:
@@ -66,13 +73,13 @@ def growth(workload: Workload) -> None:
         return f"{result['peaks'][0]:.0f}"
 
     rows.append(
-        ["trace with saliency, 300 and 3,000 lines", traced("few", last), traced("some", last)]
+        ["`trace` with saliency, 300 and 3,000 lines", traced("few", last), traced("some", last)]
     )
     rows.append(
         ["The same on 300 lines, 1 and 8 checkpoints", rows[-1][1], traced("few", *checkpoints)]
     )
 
-    rows.append(["score, 10,000 and 100,000 lines"])
+    rows.append(["`score`, 10,000 and 100,000 lines"])
     dates.write(folder, "many", pairs * 10)
     for name in ("all", "many"):
         files = ["-src", folder / f"src-{name}.txt", "-tgt", folder / f"tgt-{name}.txt"]
@@ -80,4 +87,4 @@ def growth(workload: Workload) -> None:
             "peaks"
         ]
         rows[-1].append(f"{peaks[0]:.0f}")
-    print_table("small-lstm: peak memory", ["Case", "Short, MB", "Long, MB"], rows)
+    publish_table("small-lstm", ["Growth of the peak, MB", "Short", "Long"], rows)

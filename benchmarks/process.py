@@ -2,7 +2,8 @@
 
 python -m benchmarks.process stock|ours|profiled|PEER CONFIG
 python -m benchmarks.process loop stock|ours|profiled FOLDER STEPS
-python -m benchmarks.process check|trace|score|export FLAG...
+python -m benchmarks.process spikes FOLDER STEPS INTERVAL
+python -m benchmarks.process check|trace|score|export|show|report FLAG...
 """
 
 import json
@@ -123,13 +124,18 @@ def _train(case: str, config: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    if sys.argv[1] in ("trace", "score", "export"):
+    if sys.argv[1] in ("trace", "score", "export", "show", "report"):
         from onmt_gradlog.cli.main import main
 
         main()
         print(json.dumps({"peaks": [_peak_megabytes()]}))
     elif sys.argv[1] == "check":
         print(json.dumps(_check()))
+    elif sys.argv[1] == "spikes":
+        from .small_loop import train_with_spikes
+
+        train_with_spikes(sys.argv[2], int(sys.argv[3]), int(sys.argv[4]))
+        print("{}")
     elif sys.argv[1] == "loop":
         print(json.dumps(_loop(*sys.argv[2:])))
     else:

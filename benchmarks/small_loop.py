@@ -35,3 +35,22 @@ def train(folder: str, steps: int, is_watched: bool) -> None:
             if is_watched:
                 watcher.log_loss(loss)
             optimizer.step()
+
+
+def train_with_spikes(folder: str, steps: int, interval: int) -> None:
+    """At every `interval` steps, one sample has features that are a thousand times too large."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 4))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with onmt_gradlog.watch(model, optimizer, None, 1, log_all=True, gradlog_dir=folder) as watcher:
+        for step in range(1, steps + 1):
+            features = torch.randn(ROWS, 8)
+            labels = features[:, :4].argmax(dim=1)
+            if step % interval == 0:
+                features[0] *= -1000
+            watcher.log_batch(ids=torch.randint(1_000_000, (ROWS,)))
+            loss = nn.functional.cross_entropy(model(features), labels)
+            optimizer.zero_grad()
+            loss.backward()
+            watcher.log_loss(loss)
+            optimizer.step()

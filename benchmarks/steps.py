@@ -23,7 +23,8 @@ from onmt_gradlog.training.quantities import source_gains
 
 from .peers import PEERS
 from .stopwatch import LOGGER, RNN, Stopwatch, background_seconds, now
-from .workload import OURS, Workload, print_profile, print_table
+from .tables import print_profile, print_table, publish_table
+from .workload import OURS, TITLES, Workload
 
 SOURCE_CHECK = "wrong source"
 # At the defaults there are four sorts of step. Each has a step number, and its share of the steps.
@@ -32,6 +33,15 @@ DEFAULT_STEPS = {
     SOURCE_CHECK: (13, 1 / source_gains.INTERVAL),
     "statistics": (100, 0.009),
     "everything": (1000, 0.001),
+}
+
+_IN_THE_MANUAL = {
+    "defaults": "`log_all`, averaged over a run of 100,000 steps",
+    "statistics": "Gradient and update statistics at every step",
+    "states": "States and activations at every step",
+    "histograms": "Gradient statistics and histograms at every step",
+    "tensorboardX": "tensorboardX's `add_histogram`, on gradients",
+    "wandb.watch": "`wandb.watch`, on gradients",
 }
 
 
@@ -65,7 +75,7 @@ def measure(workload: Workload, model: str, rounds: int, chosen: Collection[str]
                         samples[name].append(Timing(whole, seconds[LOGGER], seconds[RNN], spent))
                         profiles[name] += stopwatch.by_function
         size = sum(p.numel() for p in trainer.model.parameters())
-        _report(f"{model}, {size / 1e6:.0f}M parameters", samples)
+        _report(f"{TITLES[model]}, `{workload.corpus}`", size, samples)
         for name in (name for name in OURS if name in profiles):
             print_profile(name, profiles[name], rounds)
 
@@ -115,7 +125,7 @@ def _cases(
         yield cases
 
 
-def _report(title: str, samples: dict[str, list[Timing]]) -> None:
+def _report(title: str, size: int, samples: dict[str, list[Timing]]) -> None:
     stock = np.array(samples.pop("stock"))
     cases = {name: np.array(samples[name]) for name in sorted(samples)}
     if (checked := cases.get(f"defaults: {SOURCE_CHECK}")) is not None:
@@ -151,5 +161,12 @@ def _report(title: str, samples: dict[str, list[Timing]]) -> None:
         ["Case", "Attributed, ms", "Background, ms", "Over stock", "Whole step less stock's, ms"],
         rows,
     )
+    usual = stock[:, 0].mean()
+    cells = {"Parameters; batches timed": f"{size / 1e6:.0f}M; {len(stock)}"}
+    cells["A stock step"] = f"{1000 * usual:,.0f} ms"
+    for name, label in _IN_THE_MANUAL.items():
+        if name in costs:
+            cells[label] = f"{1000 * costs[name]:,.0f} ms, {costs[name] / usual:.1%}"
     if {"histograms", "wandb.watch"} <= costs.keys():
-        print(f"\nHistograms cost {costs['histograms'] / costs['wandb.watch']:.3f} of wandb.watch")
+        cells["Our histograms, over wandb's"] = f"{costs['histograms'] / costs['wandb.watch']:.3f}"
+    publish_table("In short", ["One step", title], cells.items())

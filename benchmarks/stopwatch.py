@@ -58,7 +58,8 @@ def _owner(path: str) -> str | None:
 
 def _passes_on(frame: FrameType) -> bool:
     """A stand-in of ours calls the real method `plain`. That call is its own caller's work."""
-    return " plain(" in linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
+    return " plain(" in line or ".wrapper(plain" in line
 
 
 class Stopwatch:

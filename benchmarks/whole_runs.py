@@ -6,15 +6,19 @@ other, and the next round runs them in the opposite order. Only runs of one roun
 
 import shutil
 from collections import Counter
-from collections.abc import Callable, Sequence
-from statistics import mean, median, stdev
+from collections.abc import Callable, Mapping
+from functools import partial
+from statistics import median
 from typing import Any
 
 from onmt_gradlog.store.folder import own_size
+from onmt_gradlog.util.messages import format_bytes
 
 from . import process
+from .folder import FOLDER_HEADER
 from .stopwatch import LOGGER
-from .workload import SWITCHES, Workload, print_profile, print_table
+from .tables import print_profile, print_table, publish_table
+from .workload import SWITCHES, TITLES, Workload
 
 Result = dict[str, Any]
 SMALL_STEPS, WATCHED_STEPS, DISK_STEPS = 300, 1000, 350
@@ -22,7 +26,7 @@ DEFAULT_STEPS, HISTOGRAM_STEPS = 100, 40
 
 
 def small_models(workload: Workload, rounds: int) -> None:
-    """The worst case: statistics at every step of a model whose steps are short."""
+    """The worst case: a short run of a model whose steps are short."""
 
     def train(case: str) -> Result:
         keys = {} if case == "stock" else SWITCHES
@@ -32,11 +36,11 @@ def small_models(workload: Workload, rounds: int) -> None:
         return process.run("loop", case, workload.folder / "loop", WATCHED_STEPS)
 
     for title, run, steps in (
-        ("a 64-unit biLSTM", train, SMALL_STEPS),
-        ("a 2×64 LSTM under `watch`", loop, WATCHED_STEPS),
+        (f"A 64-unit biLSTM, {SMALL_STEPS} steps, `log_all`", train, SMALL_STEPS),
+        (f"A 2×64 LSTM under `watch`, {WATCHED_STEPS:,} steps, `log_all`", loop, WATCHED_STEPS),
     ):
         profiled = run("profiled")
-        _compare(f"{steps} steps of {title}, with the three switches", run, ["ours"], rounds)
+        _compare(run, {"ours": title}, rounds)
         ours = profiled["seconds"][LOGGER]
         share = ours / (profiled["cpu"] - ours)
         print(f"\nThe time attributed to our code is {share:.0%} of the rest.")
@@ -45,45 +49,44 @@ def small_models(workload: Workload, rounds: int) -> None:
 
 
 def default_model(workload: Workload, model: str, rounds: int) -> None:
-    for steps, cases in (
-        (DEFAULT_STEPS, ["defaults"]),
-        (HISTOGRAM_STEPS, ["histograms", "wandb.watch"]),
-    ):
-
-        def run(case: str, steps: int = steps) -> Result:
-            return process.run_case(workload, model, case, train_steps=steps)
-
-        _compare(f"{steps} steps of the {model}", run, cases, rounds)
+    name = TITLES[model]
+    of_defaults = {"defaults": f"{name}, {DEFAULT_STEPS} steps, at the intervals of a long run"}
+    of_histograms = {
+        "histograms": f"{name}, {HISTOGRAM_STEPS} steps, each with gradient histograms",
+        "wandb.watch": f"{name}, {HISTOGRAM_STEPS} steps, with `wandb.watch` in our place",
+    }
+    for steps, titles in ((DEFAULT_STEPS, of_defaults), (HISTOGRAM_STEPS, of_histograms)):
+        _compare(partial(process.run_case, workload, model, train_steps=steps), titles, rounds)
 
 
 def disk(workload: Workload) -> None:
     config = workload.config("small-transformer", train_steps=DISK_STEPS, **SWITCHES)
     process.run("ours", config)
     root = config.parent / "model_gradlog"
-    rows = [["The whole folder", f"{own_size(root) / 1e6:.1f}"]]
-    for pattern in ("tensorboard/*", "*/histograms/*", "*/sentences/*", "*/*.tsv"):
-        size = sum(path.stat().st_size for path in root.glob(pattern))
-        rows.append([f"`{pattern}`", f"{size / 1e6:.1f}"])
-    print_table(f"{DISK_STEPS} steps of a 2×48 Transformer", ["Files", "MB"], rows)
+    title = f"{DISK_STEPS} steps of a 2×48 Transformer, with `log_all`"
+    publish_table("Disk", FOLDER_HEADER, [[title, format_bytes(own_size(root))]])
+    rows = []
+    for pattern in ("tensorboard/*", "*/statistics/*", "*/histograms/*", "*/sentences/*"):
+        rows.append([pattern, format_bytes(sum(p.stat().st_size for p in root.glob(pattern)))])
+    print_table("Its parts", ["Files", "Size"], rows)
     shutil.rmtree(config.parent)
 
 
-def _compare(title: str, run: Callable[[str], Result], cases: Sequence[str], rounds: int) -> None:
-    seconds: dict[str, list[float]] = {case: [] for case in ("stock", *cases)}
-    order = list(seconds)
+def _compare(run: Callable[[str], Result], titles: Mapping[str, str], rounds: int) -> None:
+    results: dict[str, list[Result]] = {case: [] for case in ("stock", *titles)}
+    order = list(results)
     for _ in range(rounds):
         for case in order:
-            seconds[case].append(run(case)["wall"])
+            results[case].append(run(case))
         order.reverse()
-    stock = seconds.pop("stock")
-    rows = []
-    for case, recorded in seconds.items():
-        added = [100 * (ours / theirs - 1) for ours, theirs in zip(recorded, stock, strict=True)]
-        is_clear = abs(mean(added)) > 2 * stdev(added) / rounds**0.5
-        spread = f"{median(added):.1f} ({min(added):.1f} to {max(added):.1f})"
-        rows.append([case, spread, "no" if is_clear else "yes"])
-    print_table(
-        f"{title}. Stock takes {median(stock):.1f} s ({min(stock):.1f} to {max(stock):.1f})",
-        ["Case", f"Added time, %: median (range) of {rounds}", "Under the noise?"],
-        rows,
-    )
+    stock = results.pop("stock")
+
+    def added(case: str, clock: str) -> str:
+        pairs = zip(results[case], stock, strict=True)
+        shares = [ours[clock] / theirs[clock] - 1 for ours, theirs in pairs]
+        return f"{median(shares):.0%} ({min(shares):.0%} to {max(shares):.0%})"
+
+    seconds = f"{median(one['wall'] for one in stock):.1f} s"
+    rows = [[titles[c], seconds, added(c, "cpu"), added(c, "wall"), str(rounds)] for c in titles]
+    header = ["Whole run", "Stock", "Added CPU time", "Added waiting", "Pairs"]
+    publish_table("Whole runs", header, rows)

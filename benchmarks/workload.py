@@ -3,7 +3,6 @@
 import itertools
 import random
 from collections import Counter
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +48,8 @@ MODELS["small-transformer"] = MODELS["transformer"] | {
     "learning_rate": 0.003,
 }
 
+TITLES = {"lstm": "Default LSTM", "transformer": "Transformer-base"}
+
 SWITCHES = {"log_gradients": True, "log_updates": True, "log_hidden_states": True}
 DEFAULTS = {
     **SWITCHES,
@@ -73,6 +74,7 @@ class Workload:
     def __init__(self, folder: Path, src: Path | None, tgt: Path | None, gpu: bool) -> None:
         self.folder = folder
         self.gpu = gpu
+        self.corpus = src.resolve().parent.name if src else "generated"  # Its name in the tables.
         self.src = src.resolve() if src else _generate(folder / "src.txt", 25_000)
         self.tgt = tgt.resolve() if tgt else _generate(folder / "tgt.txt", 35_000)
         for side, path in (("src", self.src), ("tgt", self.tgt)):
@@ -112,13 +114,3 @@ def _generate(path: Path, words: int) -> Path:
     )
     path.write_text("".join(" ".join(f"w{word}" for word in words) + "\n" for words in sentences))
     return path
-
-
-def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    lines = ["| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows)]
-    print(f"\n{title}\n", *lines, sep="\n", flush=True)
-
-
-def print_profile(name: str, microseconds: Counter[str], steps: int) -> None:
-    shares = (f"{place} {time / steps / 1000:.1f}" for place, time in microseconds.most_common(8))
-    print(f"\nWhere the time of {name} goes, in ms a step: {', '.join(shares)}", flush=True)

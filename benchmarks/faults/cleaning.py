@@ -10,7 +10,7 @@ from onmt_gradlog import open_run
 from onmt_gradlog.analysis.line_evidence import script_of
 from onmt_gradlog.cli.main import main
 
-from ..workload import print_table
+from ..tables import publish_table
 from . import recipe_runs
 from .corpus_faults import Pairs
 from .detection import in_forks, in_new_folder
@@ -24,15 +24,14 @@ _KEYS = TRANSFORMER | {"train_steps": _STEPS, "valid_steps": _STEPS, "log_hidden
 def measure(corpora: Mapping[str, Pairs]) -> None:
     jobs = [(True, _NOISE), (False, _NOISE), (False, 0.0)]
     header = [
-        "Corpus",
-        "Filter",
+        "Corpus and filter",
         "Lines dropped",
         "Share of the noise",
         "Noise among them",
         "Validation accuracy",
     ]
     tables = in_forks(partial(_run, corpora), jobs)
-    print_table("Cleaning", header, [row for rows in tables for row in rows])
+    publish_table("Cleaning", header, [row for rows in tables for row in rows])
 
 
 def with_noise(pairs: Pairs, share: float) -> Pairs:
@@ -72,7 +71,7 @@ def _run(corpora: Mapping[str, Pairs], job: tuple[bool, float]) -> list[list[str
             f"{found / len(whole):.0%}" if noise and whole else "" for whole in (noise, dropped)
         ]
         corpus = f"{'Sentences' if is_sentences else 'Words'}, {share:.0%} noise"
-        return [corpus, name, f"{len(dropped):,} of {len(pairs):,}", *shares, accuracy]
+        return [f"{corpus}: {name}", f"{len(dropped):,} of {len(pairs):,}", *shares, accuracy]
 
     with in_new_folder("cleaning"):
         scores = f"{accuracy_on(pairs):.1f}"
@@ -94,7 +93,7 @@ def _run(corpora: Mapping[str, Pairs], job: tuple[bool, float]) -> list[list[str
             )
         return [
             row("`score -cleaned`", dropped, scores),
-            row("Lengths and script", _plain_filters(pairs)),
+            row("lengths and script", _plain_filters(pairs)),
         ]
 
 

@@ -14,7 +14,7 @@ import yaml
 from onmt_gradlog import open_run
 from onmt_gradlog.cli.main import main
 
-from ..workload import print_table
+from ..tables import print_table, publish_table
 from . import recipe_runs, recipes
 from .corpus_faults import Pairs
 from .detection import in_forks, in_new_folder
@@ -48,11 +48,11 @@ def measure(corpora: Mapping[str, Pairs], only: str) -> None:
             worse += cured < faulty
             shown = f"{cured:.1f}" if is_enough else f"**{cured:.1f}**"
             rows.append([case.title, case.trainer, f"{faulty:.1f}", shown, f"{goal:.1f}"])
-    title = (
-        f"fix changes {len(rows)} of {len(cases)} faulty set-ups. {regained} of those regain "
-        f"{_ENOUGH:.0%} of the gap in validation accuracy, and {worse} end worse."
+    print_table(
+        "Validation accuracy", ["Fault", "Trainer", "Faulty", "Cured", "Healthy twin"], rows
     )
-    print_table(title, ["Fault", "Trainer", "Faulty", "Cured", "Healthy twin"], rows)
+    header = ["Faulty set-ups", "`fix` changes", f"Regain {_ENOUGH:.0%} of the gap", "End worse"]
+    publish_table("In short", header, [list(map(str, (len(cases), len(rows), regained, worse)))])
 
 
 def _twin(case: Case) -> Case:

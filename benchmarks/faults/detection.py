@@ -1,4 +1,4 @@
-"""Runs every case of one half, and counts the hits and the false alarms."""
+"""Runs every case of one set, and counts the hits and the false alarms."""
 
 import gc
 import json
@@ -22,7 +22,7 @@ from onmt_gradlog.datatypes.findings import Finding
 from onmt_gradlog.diagnose.verdict import problems
 from onmt_gradlog.util.text import read_lines
 
-from ..workload import print_table
+from ..tables import print_table, publish_table
 from . import planted, recipe_runs, recipes
 from .corpus_faults import Pairs
 from .programs.job import PEER_FILE, RUN_FOLDER, Job
@@ -81,29 +81,30 @@ def in_new_folder(title: str) -> Iterator[None]:
     shutil.rmtree(folder)
 
 
-def measure(half: str, only: str) -> None:
-    trials = [trial for trial in _trials(half) if only in f"{trial.program}: {trial.fault}"]
+def measure(name_of_set: str, only: str) -> None:
+    trials = [trial for trial in _trials(name_of_set) if only in f"{trial.program}: {trial.fault}"]
     results = list(zip(trials, in_forks(_run, trials), strict=True))
+    cells = [name_of_set.capitalize()]
     for kind, is_faulty in (("Faulty", True), ("Healthy", False)):
         chosen = [(trial, outcome) for trial, outcome in results if bool(trial.fault) == is_faulty]
-        right = sum(_is_right(*result) for result in chosen)
-        both = [(trial, outcome) for trial, outcome in chosen if outcome.peer is not None]
-        title = (
-            f"{kind} runs: the verdict is right in {right} of {len(chosen)}. Of the {len(both)} "
-            f"that torchtest2 can check, it is right in {sum(_is_right(*one) for one in both)}, "
-            f"and torchtest2 fails {sum(bool(outcome.peer) for _, outcome in both)}."
-        )
         rows = [_row(*result) for result in chosen]
-        print_table(title, ["Program", "Fault", "Our verdict", "torchtest2 fails"], rows)
+        print_table(f"{kind} runs", ["Program", "Fault", "Our verdict", "torchtest2 fails"], rows)
+        both = [(trial, outcome) for trial, outcome in chosen if outcome.peer is not None]
+        of_peer = sum(bool(outcome.peer) == is_faulty for _, outcome in both)
+        cells.append(f"{sum(_is_right(*one) for one in chosen)} of {len(chosen)}")
+        cells.append(f"{sum(_is_right(*one) for one in both)} against {of_peer}, of {len(both)}")
+    header = ["Set", "Faulty runs", "Faulty, against torchtest2"]
+    header += ["Healthy runs", "Healthy, against torchtest2"]
+    publish_table("How often the verdict is right", header, [cells])
 
 
-def _trials(half: str) -> Iterator[Trial]:
-    for train, faults in planted.TUNING if half == "tuning" else planted.UNSEEN:
+def _trials(name_of_set: str) -> Iterator[Trial]:
+    for train, faults in planted.SETS[name_of_set]:
         for fault in ["", *faults]:
             parts = fault.split(" + ") if fault else []
             causes = [cause for part in parts for cause in planted.FAULTS[part].causes]
             yield Trial(train.__name__, fault, causes, None, partial(_train_program, train, parts))
-    for case in recipes.TUNING if half == "tuning" else recipes.UNSEEN:
+    for case in recipes.SETS[name_of_set]:
         program = f"{case.trainer}, {case.model}"
         yield Trial(
             program if case.causes else f"{case.trainer}: {case.title}",

@@ -1,7 +1,8 @@
-"""The programs, the half that each belongs to, and the faults that are planted in it.
+"""The programs, the set that each belongs to, and the faults that are planted in it.
 
-The halves were fixed before anything ran. Thresholds are set on the first, and a case is never
-changed after its result has been seen.
+The first two sets were fixed before anything ran, and the thresholds were set on the first. The
+third was written after the false alarm of the second had been mended. A case is never changed
+after its result has been seen.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,6 +13,8 @@ from .programs import (
     hugging_face,
     language,
     lightning_modules,
+    more_sequences,
+    more_vision,
     tables_and_agents,
     text_classes,
     vision,
@@ -164,3 +167,20 @@ UNSEEN = [
         ["softmax", "functional dropout", "sorted", "decay at each step"],
     ),
 ]
+FRESH = [
+    Program(more_vision.siamese, ["softmax", "no zero_grad"]),
+    Program(more_vision.super_resolution, ["raw inputs", "low rate", "late zero_grad"]),
+    Program(more_vision.mixup, ["sorted", "no eval", "high rate"]),
+    Program(more_vision.distillation, ["same batch", "optimizer lacks layers"]),
+    Program(more_sequences.recommender, ["broadcast", "high rate", "broadcast + no zero_grad"]),
+    Program(more_sequences.word_vectors, ["softmax", "detach"]),
+    Program(more_sequences.packed_tagger, ["padding in loss", "no eval"]),
+    Program(more_sequences.speech, ["plain list", "low rate"]),
+    Program(more_sequences.plain_translator, ["no end token", "unshifted"]),
+    Program(more_sequences.reinforce, ["no zero_grad", "late zero_grad"]),
+    Program(hugging_face.question_answering, ["no padding mask"]),
+    Program(hugging_face.summarization, ["padding in loss", "no padding mask"]),
+    Program(hugging_face.line_by_line, ["no end token", "shifted twice"]),
+    Program(lightning_modules.table_regressor, ["broadcast", "raw inputs"]),
+]
+SETS = {"tuning": TUNING, "unseen": UNSEEN, "fresh": FRESH}

@@ -1,4 +1,4 @@
-"""Set-ups of OpenNMT-py and Eole, with and without a fault, in the two halves."""
+"""Set-ups of OpenNMT-py and Eole, with and without a fault, in the sets of `planted.py`."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -238,3 +238,26 @@ UNSEEN = [
         needs_sentences=True,
     ),
 ]
+
+GRU = RNN | {"rnn_type": "GRU", "learning_rate": 0.002, "dropout": 0.1, "train_steps": 300}
+# As OpenNMT-py's recipe for summaries, without its copy attention.
+ADAGRAD = RNN | {"optim": "adagrad", "learning_rate": 0.15, "adagrad_accumulator_init": 0.1}
+ADAGRAD |= {"max_grad_norm": 2, "dropout": 0, "bridge": True, "global_attention": "mlp"}
+SHORT = TRANSFORMER | {"train_steps": 300, "warmup_steps": 100, "learning_rate": 0.3, "layers": 1}
+FRESH = [
+    Case("A GRU, real sentences", OPENNMT, GRU, needs_sentences=True),
+    Case("A small biLSTM, real sentences", EOLE, RNN | {"train_steps": 300}, needs_sentences=True),
+    Case("A short Transformer, real sentences", EOLE, SHORT, needs_sentences=True),
+    Case("A CNN, real sentences", OPENNMT, CNN | {"train_steps": 200}, needs_sentences=True),
+    Case("Adagrad with a bridge", OPENNMT, ADAGRAD),
+    Case("A short Transformer", OPENNMT, SHORT),
+    Case("A GRU with a context gate", OPENNMT, GRU | {"context_gate": "both"}),
+    Case("Adadelta", EOLE, RNN | {"optim": "adadelta", "learning_rate": 1}),
+    Case("Sources in another case", OPENNMT, GRU, UNKNOWN, spoil.upper_case_sources),
+    Case("A line lost halfway", OPENNMT, ADAGRAD, ("misaligned",), spoil.lost_line),
+    Case("One garbage line", OPENNMT, SHORT, GARBAGE, spoil.garbage_line, names=701),
+    Case("No position encoding", EOLE, SHORT | {"position_encoding": False}, ("order_ignored",)),
+    Case("Adagrad at Adam's rate", OPENNMT, ADAGRAD | {"learning_rate": 0.0005}, STALL),
+    Case("A long warm-up", EOLE, SHORT | {"warmup_steps": 16000}, STALL, names="warmup_steps"),
+]
+SETS = {"tuning": TUNING, "unseen": UNSEEN, "fresh": FRESH}

@@ -21,7 +21,7 @@ from .treatment import Remedy, Treatment, changes_of, unused_names
 from .trials import Scores, trial
 
 # Validation scores from before these cures mean nothing, or mean something else.
-_VOID_THE_SCORES = (
+_CHANGE_WHAT_IS_SCORED = (
     "validation_in_training",
     "unknown_tokens",
     "future_leak",
@@ -42,8 +42,9 @@ def fix(args: Namespace) -> None:
     model_key = framework_of(config).MODEL_KEY
     model = str(given.get(model_key) or "model").rstrip("/")
     own_folder = str(given.get("gradlog_dir") or f"{model}_gradlog")
-    treatment = Treatment(config, args.output)
-    left = treatment.cure(of_check, _findings_of_run(args.run, own_folder, in_force, given))
+    of_run = _findings_of_run(args.run, own_folder, in_force, given)
+    treatment = Treatment(config, args.output, may_train=bool(of_run or steps))
+    left = treatment.cure(of_check, of_run)
     remedies = treatment.remedies
     if steps and remedies:
         remedies = _without_harm(config, remedies, steps, "data.valid.path_src" in given)
@@ -110,7 +111,7 @@ def _without_harm(
     old, new = trial(config, {}, steps), trial(config, changes_of(kept), steps)
     rows = {"old config": old, "new config": new}
     # Those cures stay, and so the others are measured against a config that has them.
-    certain = [one for one in kept if one.problem.cause.rule in _VOID_THE_SCORES]
+    certain = [one for one in kept if one.problem.cause.rule in _CHANGE_WHAT_IS_SCORED]
     if certain and len(certain) < len(kept):
         old = trial(config, changes_of(certain), steps)
     for remedy in (one for one in remedies if one not in certain):

@@ -3,20 +3,17 @@
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from ..datatypes.findings import Cure, Finding
 from ..diagnose.verdict import Problem, problems
-from ..nmt.config_file import with_changes
 from ..nmt.dry_run import silenced
 from ..nmt.repairs import Repairs
 from ..util.text import flattened, parse_yaml, read_config
 from .frameworks import checked, framework_of
-from .trials import trial
+from .trials import temporary_config, trial
 
 _ROUNDS = 3  # A cure may bring a further problem to light.
 _SEARCH_STEPS, _SEARCH_FACTORS = 100, (1 / 3, 1, 3)
@@ -34,7 +31,9 @@ class Remedy(NamedTuple):
 class Treatment:
     """New data files go into new folders beside the new config."""
 
-    def __init__(self, config: str, output: str) -> None:
+    def __init__(self, config: str, output: str, may_train: bool) -> None:
+        """`may_train` allows short trials. A config that was only checked may be too large here."""
+        self._may_train = may_train
         self._config = config
         self._output = Path(output)
         self.remedies: list[Remedy] = []
@@ -45,7 +44,10 @@ class Treatment:
 
     def findings_now(self) -> list[Finding]:
         """Those of `check`, with the remedies so far."""
-        with self._cured_config() as path, checked(path if self.remedies else self._config) as run:
+        with (
+            temporary_config(self._config, self.changes) as path,
+            checked(path if self.remedies else self._config) as run,
+        ):
             return run.findings()
 
     def cure(self, of_check: Sequence[Finding], of_run: Sequence[Finding]) -> list[Problem]:
@@ -87,7 +89,7 @@ class Treatment:
     def _remedy(self, problem: Problem) -> Remedy | None:
         cause, cure = problem.cause, problem.cause.cure
         if cure and cure.kind == "set":
-            if cause.step and len(cure.changes) == 1:
+            if self._may_train and len(cure.changes) == 1:
                 cure = self._with_measured_rate(cure)
             is_usable = all(
                 os.path.exists(str(v)) for k, v in cure.changes.items() if k.endswith("train_from")
@@ -132,14 +134,6 @@ class Treatment:
         )
         return Cure.setting({key: best}, reason) if math.isfinite(lowest) else cure
 
-    @contextmanager
-    def _cured_config(self) -> Iterator[str]:
-        """The path of a temporary config that has the remedies so far."""
-        with TemporaryDirectory() as scratch:
-            path = Path(scratch, "config.yaml")
-            path.write_text(with_changes(self._config, self.changes), "utf-8")
-            yield str(path)
-
     def _options(self) -> dict[str, object]:
         content = parse_yaml(os.path.expandvars(read_config(self._config)), self._config)
         return flattened(content if isinstance(content, dict) else {}) | self.changes
@@ -151,7 +145,7 @@ class Treatment:
         if built := next((r.changes for r in self.remedies if "src_vocab" in r.changes), None):
             return dict(built)
         folder = self._new_folder()
-        with self._cured_config() as path, silenced():
+        with temporary_config(self._config, self.changes) as path, silenced():
             framework_of(self._config).build_vocabulary(["-config", path], str(folder))
         files = [file for file in (folder / "src", folder / "tgt") if file.exists()]
         for file in files:  # A double space gives an empty token, which the trainers cannot read.

@@ -1,8 +1,8 @@
 """Short trainings of a config with some changes, by which `fix` measures its cures."""
 
 import math
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -34,27 +34,38 @@ class Scores(NamedTuple):
 def trial(config: str, changes: Mapping[str, object], steps: int) -> Scores:
     """It saves nothing, and runs on the devices that the config names."""
     framework = framework_of(config)
+    last = _first_step(config, changes) + steps - 1
     with TemporaryDirectory() as scratch:
-        path = Path(scratch, "trial.yaml")
-        path.write_text(with_changes(config, changes), "utf-8")
-        last = _first_step(str(path)) + steps - 1
         of_steps = {"train_steps": last, "valid_steps": last, "save_checkpoint_steps": _NEVER}
         keys = {framework.STEPS_SECTION + key: value for key, value in of_steps.items()}
         outputs = {framework.MODEL_KEY: f"{scratch}/model", "gradlog_dir": f"{scratch}/run"}
         quiet = {"log_file": f"{scratch}/log", "tensorboard": False, "log_gradients": True}
         if framework.STEPS_SECTION:
             quiet["trackio"] = False
-        path.write_text(with_changes(config, {**changes, **keys, **outputs, **quiet}), "utf-8")
         progress = tqdm(
             desc=f"trying {steps:,} steps", bar_format="{desc}", leave=False, disable=None
         )
-        with progress, silenced(), suppress(Exception, SystemExit):  # A crash is a result too.
-            framework.train(["-config", str(path)])
+        with (
+            temporary_config(config, {**changes, **keys, **outputs, **quiet}) as path,
+            progress,
+            silenced(),
+            suppress(Exception, SystemExit),  # A crash is a result too.
+        ):
+            framework.train(["-config", path])
         return _scores(f"{scratch}/run", last)
 
 
-def _first_step(config: str) -> int:
-    with checked(config) as run:
+@contextmanager
+def temporary_config(config: str, changes: Mapping[str, object]) -> Iterator[str]:
+    """The path of a copy of the config that has these changes."""
+    with TemporaryDirectory() as scratch:
+        path = Path(scratch, "config.yaml")
+        path.write_text(with_changes(config, changes), "utf-8")
+        yield str(path)
+
+
+def _first_step(config: str, changes: Mapping[str, object]) -> int:
+    with temporary_config(config, changes) as path, checked(path) as run:
         return int(run.steps()["step"].min()) if len(run.steps()) else 1
 
 

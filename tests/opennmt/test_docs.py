@@ -93,7 +93,7 @@ def test_explain_a_wrong_translation(project, pairs):
     for line, gradient in ((65, wrong), (66, right)):
         expected = gradient @ (wrong - right)
         assert table["influence"][line] == pytest.approx(expected.item(), rel=1e-3)
-    assert table["influence"][65] > table["influence"][66]
+    assert table["influence"][65] > 0 > table["influence"][66]
 
 
 def test_your_own_rnn(workspace):

@@ -89,6 +89,31 @@ def test_saturated_gates_and_no_repeat_after_a_resume(loop):
     assert [(f.step, f.name) for f in loop.run().findings() if f.is_problem] == expected
 
 
+@pytest.mark.parametrize(("rate", "severity"), [(0.003, "note"), (0.03, "problem")])
+def test_gates_that_saturate_later_convict_only_a_rate_that_is_high(loop, rate, severity):
+    def planted(trainer):
+        def saturate(*_):
+            if trainer.optim.training_step > 1:
+                trainer.model.encoder.rnn.bias_ih_l1.data[16:32] = 9
+
+        trainer.model.register_forward_pre_hook(saturate)
+
+    loop.train(**WATCHED, optim="adam", learning_rate=rate, train_steps=8, change=planted)
+    (found,) = [one for one in loop.run().findings() if one.rule == "saturated_gates"]
+    assert found.severity == severity
+    assert ("learning rate" in loop.run().verdict()) == (severity == "problem")
+
+
+@pytest.mark.parametrize(("factors", "blames_rate"), [((1, 1e3, 1e6), True), ((1, 1, 1e6), False)])
+def test_a_nan_after_steady_growth_is_put_down_to_the_rate(loop, factors, blames_rate):
+    by_step = enumerate([*factors, float("nan")], 3)
+    hooks = [gradient_hook("generator.weight", [s], lambda g, f=f: g * f) for s, f in by_step]
+    loop.train(**WATCHED, train_steps=6, change=lambda t: [hook(t) for hook in hooks], expect=3)
+    (found,) = [one for one in loop.run().findings() if one.rule == "nonfinite"]
+    assert ("learning rate is too high" in found.summary) == blames_rate
+    assert (found.cure.kind == "set") == blames_rate
+
+
 @pytest.mark.parametrize(("earlier", "expected"), [(1, [7]), (100, [])])
 def test_the_rules_continue_from_the_recorded_steps(loop, earlier, expected):
     def scaled(steps, factor):

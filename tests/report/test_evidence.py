@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 import torch
 from selenium.webdriver import ActionChains
 from torch import nn
@@ -11,6 +12,7 @@ from tests.support.loop import Loop
 from tests.support.scripted_run import scripted_run
 
 
+@pytest.mark.also_in_firefox
 def test_a_link_leads_to_the_parameter_and_back_and_a_reload_keeps_it(tmp_path, page):
     loop = Loop(tmp_path)
     loop.train(log_all=True, learning_rate=1000, train_steps=12)
@@ -39,6 +41,7 @@ def test_the_page_lists_what_passed_and_what_did_not_run(workspace, page):
     )
 
 
+@pytest.mark.also_in_firefox
 def test_a_zoom_keeps_the_steps_and_a_double_click_stays_in_place(tmp_path, page):
     loop = Loop(tmp_path)
     loop.train(log_all=True, train_steps=60)
@@ -53,6 +56,7 @@ def test_a_zoom_keeps_the_steps_and_a_double_click_stays_in_place(tmp_path, page
     assert page.value("scrollY") == top and "worst-step" not in page.driver.current_url
 
 
+@pytest.mark.also_in_firefox
 def test_the_step_menu_stays_in_view_and_a_short_run_shows_its_end(tmp_path, page):
     loop = Loop(tmp_path)
     loop.train(log_all=True, train_steps=12)

@@ -16,6 +16,7 @@ def loop(tmp_path):
     return Loop(tmp_path)
 
 
+@pytest.mark.also_in_firefox
 def test_a_healthy_run_opens_with_its_verdict_and_its_curves(workspace, page):
     run = open_run(scripted_run(workspace / "model_gradlog", [1, 2, 1], [3, 2, 1], accuracy=0.9))
     page.report(workspace)
@@ -29,6 +30,7 @@ def test_a_healthy_run_opens_with_its_verdict_and_its_curves(workspace, page):
     page.assert_quiet()
 
 
+@pytest.mark.also_in_firefox
 def test_the_cause_comes_first_and_its_effects_are_folded(loop, page):
     loop.train(log_all=True, learning_rate=1000, train_steps=60, gradlog_ignore="padding_attended")
     page.report(loop)
@@ -40,6 +42,7 @@ def test_the_cause_comes_first_and_its_effects_are_folded(loop, page):
     assert page.boxes("#loss")[0]["bottom"] < LAPTOP_HEIGHT
 
 
+@pytest.mark.also_in_firefox
 def test_a_click_on_a_spike_leads_to_its_sample(loop, page):
     loop.pairs[17] = ("a b c", "J I " * 150)
     loop.train(log_gradients=True, optim="adam", learning_rate=0.01, train_steps=30)

@@ -13,6 +13,7 @@ RECORDED = ROOT / "tests/fixtures/format-3"
 
 
 @pytest.mark.parametrize("action", ["tap", "double click", "reset button"])
+@pytest.mark.also_in_firefox
 def test_a_reset_shows_the_whole_of_the_present_picture(workspace, page, action):
     page.report(workspace, RECORDED)
     shapes = [one.states["attention"].shape for one in open_run(RECORDED).sentences(3, "probe")]
@@ -29,6 +30,7 @@ def test_a_reset_shows_the_whole_of_the_present_picture(workspace, page, action)
     assert page.value("byId('attention-chart').layout.yaxis.range") == [rows - 0.5, -0.5]
 
 
+@pytest.mark.also_in_firefox
 def test_attention_has_one_scale_at_every_step_and_named_axes(workspace, page):
     page.report(workspace, RECORDED)
     for step in ("1", "3"):

@@ -1,4 +1,4 @@
-"""A report in Chromium."""
+"""A report in Chromium or in Firefox."""
 
 import json
 import os
@@ -100,3 +100,29 @@ def chromium():
     options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
     with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
         yield Page(driver)
+
+
+class FirefoxPage(Page):
+    """Firefox's driver has no logs, and cannot act as a phone."""
+
+    def open(self, path, width=1366):
+        self.driver.get("about:blank")
+        self.driver.get(path.resolve().as_uri())
+
+    def assert_quiet(self):
+        assert self.value("performance.getEntriesByType('resource').map((one) => one.name)") == []
+
+
+@contextmanager
+def firefox():
+    browser = next(filter(None, map(shutil.which, ("firefox-esr", "firefox"))), None)
+    if not browser or not shutil.which("geckodriver"):
+        pytest.skip("needs firefox and geckodriver on PATH")
+    options = webdriver.FirefoxOptions()
+    options.binary_location = browser
+    for flag in ("--headless", "--width=1366", "--height=985"):
+        options.add_argument(flag)
+    options.set_preference("network.dns.disabled", True)
+    service = webdriver.FirefoxService(shutil.which("geckodriver"))
+    with webdriver.Firefox(options, service) as driver:
+        yield FirefoxPage(driver)

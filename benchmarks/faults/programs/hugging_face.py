@@ -175,3 +175,48 @@ def vision_transformer(job: Job) -> None:
 
     config = _SIZES | {"intermediate_size": 64, "image_size": 16, "patch_size": 4, "num_labels": 10}
     _train(job, "ImageClassification", "vit", config, data, collate)
+
+
+def question_answering(job: Job) -> None:
+    """As run_qa.py. The question is one word of the text, and the answer is its place."""
+
+    def collate(rows: list[list[int]]) -> Batch:
+        places = torch.tensor([row.index(min(row)) for row in rows]) + 3
+        batch = _inputs(job, [[START, min(row), END, *row, END] for row in rows])
+        return batch | {"start_positions": places, "end_positions": places}
+
+    config = _USUAL | {"embedding_size": 32}
+    _train(job, "QuestionAnswering", "electra", config, side(job.sentences, 0, 40), collate)
+
+
+def summarization(job: Job) -> None:
+    """As run_summarization.py, with Pegasus and Adafactor. A sentence's start is its summary."""
+
+    def collate(rows: list[list[int]]) -> Batch:
+        filler = PAD if job.has("padding in loss") else -100
+        labels = padded([[*row[: 1 + len(row) // 3], END] for row in rows], filler)
+        return _inputs(job, [[*row, END] for row in rows]) | {"labels": labels}
+
+    config = _TOKENS | {"d_model": 32, "decoder_start_token_id": PAD}
+    for part in ("encoder", "decoder"):
+        config |= {f"{part}_layers": 1, f"{part}_attention_heads": 4, f"{part}_ffn_dim": 64}
+    _train(
+        job, "Seq2SeqLM", "pegasus", config, side(job.sentences, 0, 45), collate, optim="adafactor"
+    )
+
+
+def line_by_line(job: Job) -> None:
+    """As the courses that tune a language model on single lines, with Qwen and checkpointing."""
+
+    def collate(rows: list[list[int]]) -> Batch:
+        batch = _inputs(job, [[*row, END] for row in rows], END)
+        is_padding = batch["attention_mask"] == 0
+        hidden = batch["input_ids"] == END if job.has("no end token") else is_padding
+        labels = batch["input_ids"].masked_fill(hidden, -100)
+        if job.has("shifted twice"):
+            labels = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=-100)
+        return batch | {"labels": labels}
+
+    config = _USUAL | {"pad_token_id": END, "num_key_value_heads": 2, "use_cache": False}
+    settings: dict[str, Any] = {"gradient_checkpointing": True, "lr_scheduler_type": "cosine"}
+    _train(job, "CausalLM", "qwen2", config, side(job.sentences, 1, 30), collate, **settings)

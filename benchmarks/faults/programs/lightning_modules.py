@@ -6,10 +6,11 @@ import lightning
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.data import DataLoader, TensorDataset
 
 from onmt_gradlog.lightning import GradlogCallback
 
-from .job import OPTIONS, Job, images
+from .job import OPTIONS, Job, houses, images
 from .vision import loader_of
 
 
@@ -67,15 +68,14 @@ def _fit(job: Job, module: lightning.LightningModule, validates: bool) -> None:
     if validates:
         loaders.append(loader_of(job, pixels[:300], labels[:300], 100))
         job.ask_peer(module, pixels[:32], labels[:32], functional.cross_entropy)
+    _trainer(max_epochs=4).fit(module, *loaders)
+
+
+def _trainer(**keys: Any) -> lightning.Trainer:
     callbacks: list[Any] = [GradlogCallback(**OPTIONS)]
-    trainer = lightning.Trainer(
-        accelerator="cpu",
-        max_epochs=4,
-        logger=False,
-        enable_checkpointing=False,
-        callbacks=callbacks,
+    return lightning.Trainer(
+        accelerator="cpu", logger=False, enable_checkpointing=False, callbacks=callbacks, **keys
     )
-    trainer.fit(module, *loaders)
 
 
 def autoencoder(job: Job) -> None:
@@ -86,3 +86,36 @@ def autoencoder(job: Job) -> None:
 def image_classifier(job: Job) -> None:
     """As Lightning's introduction with MNIST."""
     _fit(job, Classifier(job), validates=True)
+
+
+class Regressor(lightning.LightningModule):
+    """An MLP over a table, with a robust loss and a rate that falls on a plateau."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__()
+        self.job = job
+        self.net = nn.Sequential(nn.Linear(6, 32), nn.SiLU(), nn.Dropout(0.1), nn.Linear(32, 1))
+
+    def training_step(self, batch: list[Tensor]) -> Tensor:
+        prediction = self.net(batch[0]) if self.job.has("broadcast") else self.net(batch[0])[:, 0]
+        return functional.smooth_l1_loss(prediction, batch[1])
+
+    def validation_step(self, batch: list[Tensor]) -> None:
+        self.log("val_loss", functional.l1_loss(self.net(batch[0])[:, 0], batch[1]))
+
+    def configure_optimizers(self) -> Any:
+        optimizer = torch.optim.AdamW(self.parameters(), self.job.rate(0.005))
+        schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=1)
+        return {"optimizer": optimizer, "lr_scheduler": schedule, "monitor": "val_loss"}
+
+
+def table_regressor(job: Job) -> None:
+    """As the notebooks on tables: the trainer clips, and accumulates two batches."""
+    features, prices = houses(2300)
+    if not job.has("raw inputs"):
+        features = (features - features.mean(0)) / features.std(0)
+    training, validation = (
+        TensorDataset(features[s], prices[s]) for s in (slice(2000), slice(2000, None))
+    )
+    trainer = _trainer(max_epochs=8, gradient_clip_val=1.0, accumulate_grad_batches=2)
+    trainer.fit(Regressor(job), DataLoader(training, 32, True), DataLoader(validation, 100))

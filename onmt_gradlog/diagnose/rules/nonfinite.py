@@ -30,6 +30,7 @@ class NonFinite(Rule):
     ALARMS: tuple[Alarm, ...] = (Alarm.NEW_FAULT, Alarm.TOO_MANY_SKIPS)
     # With fewer bad gradients than this, they say more than the module that the replay names.
     MANY_PARAMETERS = 4
+    GROWTH = 1000
 
     def __init__(self, run: RunContext) -> None:
         super().__init__(run)
@@ -61,6 +62,10 @@ class NonFinite(Rule):
         else:
             cause = "first in the loss" if name == "loss" else f"first in {name}"
             cure = Cure("manual", self._cure(event.fault, evidence))
+            if (growth := self._growth()) > self.GROWTH and not event.fault.edits:
+                cause = "after steps that grew out of bounds, so the learning rate is too high"
+                facts.append(f"The gradient norm had grown {growth:.2g} times over, step by step.")
+                cure = self.advice.resuming_before(self._recent[0].step, self.advice.lower_rate())
             listing = names.batch_listing(evidence.batch)
             if evidence.suspects and not _are_most(evidence):
                 listing = names.listing(f"The {noun}s that went bad", evidence.suspects)
@@ -99,6 +104,12 @@ class NonFinite(Rule):
                     Cure("use_checkpoint", cure),
                 )
                 return
+
+    def _growth(self) -> float:
+        """Of the gradient norm, if it rose at each of the last two steps. One bad batch cannot."""
+        norms = [row.grad_norm for row in self._recent][-3:]
+        is_rising = len(norms) == 3 and 0 < 3 * norms[0] < norms[1] < norms[2] / 3
+        return norms[2] / norms[0] if is_rising else 0
 
     def _guilty(self, evidence: Evidence) -> list[Suspect]:
         """The lines whose own input or loss is bad, while the rest of the batch is ordinary."""

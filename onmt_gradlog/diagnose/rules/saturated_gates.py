@@ -2,17 +2,24 @@
 
 from collections.abc import Iterator
 
-from ...datatypes.findings import Finding
+from ...datatypes.findings import Cure, Finding, Severity
 from ...datatypes.measurements import STATE
+from ...datatypes.rows import StepRow
 from ...datatypes.states import SATURATED_HIGH, SATURATED_LOW
 from ...errors import DoesNotApply
 from ...util.messages import listed
+from ..advice import as_clause
 from ..facts import Facts
 from ..rule import AFTER_LARGE_STEPS, Rule, RunContext, Trouble
 
 
 class SaturatedGates(Rule):
-    """Over {SHARE:.0%} of the values of an RNN's gate are under 0.1 or over 0.9."""
+    """Over {SHARE:.0%} of the values of an RNN's gate are under 0.1 or over 0.9. It is a note,
+    unless the weights began like that or the rate is {HIGH_RATE} times the usual one.
+
+    A healthy RNN saturates its gates while it learns the frequencies of the tokens, and opens
+    them again when it begins to read. So saturation alone does not convict the rate.
+    """
 
     name = "saturated_gates"
     title = "An RNN's gates are saturated"
@@ -22,12 +29,17 @@ class SaturatedGates(Rule):
 
     SHARE = 0.95
     OPEN_SHARE = 0.5  # A gate that began under this was saturated by its updates.
+    HIGH_RATE = 10
     PATIENCE = 3
 
     def __init__(self, run: RunContext) -> None:
         super().__init__(run)
         self._first_shares: dict[str, float] = {}
         self._first_step = 0
+        self._highest_rate = 0.0
+
+    def remember(self, row: StepRow) -> None:
+        self._highest_rate = max(self._highest_rate, row.learning_rate)
 
     def require_evidence(self) -> None:
         if not self._first_shares:
@@ -49,15 +61,29 @@ class SaturatedGates(Rule):
             f"Nearly every value of {listed(saturated)} was under {SATURATED_LOW} or over "
             f"{SATURATED_HIGH}, where a gate passes little gradient."
         )
-        summary, cure = f"The {effect}", self.advice.smaller_weights()
-        since = facts.step
+        summary, since = f"The {effect}", facts.step
+        severity: Severity = "note"
+        cure = Cure.manual(f"if the loss stops falling, {as_clause(self.advice.lower_rate())}")
         if self._first_shares[name] < self.OPEN_SHARE:
-            since = self._first_step
-            summary, cure = f"The learning rate is too high: the {effect}", self.advice.lower_rate()
             evidence += (
                 f" In {name} that share has grown from {self._first_shares[name]:.0%} to "
                 f"{shares[name]:.0%}, so the updates have done this."
             )
+            if self._highest_rate >= self.HIGH_RATE * self.advice.usual_rate():
+                summary, cure = (
+                    f"The learning rate is too high: the {effect}",
+                    self.advice.lower_rate(),
+                )
+                since, severity = self._first_step, "problem"
+        elif self.run.is_training and self._first_step == 1 and self.run.progress.is_poor:
+            cure, severity = self.advice.smaller_weights(), "problem"
         yield self.finding(
-            facts.step, name, summary, evidence, cure, share=shares[name], since=since
+            facts.step,
+            name,
+            summary,
+            evidence,
+            cure,
+            severity=severity,
+            share=shares[name],
+            since=since,
         )
