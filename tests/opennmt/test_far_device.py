@@ -1,6 +1,7 @@
 """Off the CPU, on a stand-in device: the same record, and few launches and waits."""
 
 import ast
+import re
 import sys
 
 import pytest
@@ -20,7 +21,7 @@ from tests.support.plant import (
     together,
 )
 from tests.support.project import MODELS, TRANSFORMER
-from tests.support.workspace import EVERY_STEP, PROBES, SWITCHES
+from tests.support.workspace import EVERY_STEP, PROBES, ROOT, SWITCHES
 
 EVERYTHING = {**EVERY_STEP, **PROBES, "gradlog_cosines": True, "gradlog_heads": True}
 NO_DROPOUT = {"dropout": 0.0, "attention_dropout": 0.0}
@@ -162,4 +163,6 @@ def test_launches_and_waits_of_transformer_base(project):
     added = (ours - stock)[1:]  # An unsampled step; statistics; histograms and states too.
     print(added)
     assert project.run().state_steps == [4]
-    assert (added <= torch.tensor([[13, 2, 1], [120, 10, 1], [500, 20, 1]])).all(), added
+    page = (ROOT / "docs/performance.md").read_text().partition("## Off the CPU")[2]
+    limits = [list(map(int, row)) for row in re.findall(r"(\d+) \| (\d+) \| (\d+) \|", page)[:3]]
+    assert (added <= torch.tensor(limits)).all(), added
