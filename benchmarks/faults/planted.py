@@ -1,8 +1,8 @@
 """The programs, the set that each belongs to, and the faults that are planted in it.
 
-The first two sets were fixed before anything ran, and the thresholds were set on the first. The
-third was written after the false alarm of the second had been mended. A case is never changed
-after its result has been seen.
+The first two sets were fixed before anything ran, and the thresholds were set on the first. Each
+later one was written after the false alarms of the one before it had been mended. A case is never
+changed after its result has been seen.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,6 +15,7 @@ from .programs import (
     lightning_modules,
     more_sequences,
     more_vision,
+    other_losses,
     tables_and_agents,
     text_classes,
     vision,
@@ -167,7 +168,7 @@ UNSEEN = [
         ["softmax", "functional dropout", "sorted", "decay at each step"],
     ),
 ]
-FRESH = [
+UNSEEN_2 = [
     Program(more_vision.siamese, ["softmax", "no zero_grad"]),
     Program(more_vision.super_resolution, ["raw inputs", "low rate", "late zero_grad"]),
     Program(more_vision.mixup, ["sorted", "no eval", "high rate"]),
@@ -183,4 +184,17 @@ FRESH = [
     Program(hugging_face.line_by_line, ["no end token", "shifted twice"]),
     Program(lightning_modules.table_regressor, ["broadcast", "raw inputs"]),
 ]
-SETS = {"tuning": TUNING, "unseen": UNSEEN, "fresh": FRESH}
+UNSEEN_3 = [
+    Program(other_losses.fraud, ["raw inputs", "softmax", "low rate"]),
+    Program(other_losses.many_labels, ["no eval", "no zero_grad"]),
+    Program(other_losses.triplets, ["late zero_grad", "high rate"]),
+    Program(other_losses.physics, ["low rate", "no zero_grad"]),
+    Program(other_losses.flow, ["optimizer lacks layers", "high rate"]),
+    Program(other_losses.critic, ["late zero_grad"]),
+    Program(other_losses.series, ["broadcast", "batch_first", "broadcast + low rate"]),
+    Program(hugging_face.multiple_choice, ["no padding mask"]),
+    Program(hugging_face.sentence_scores, ["high rate"]),
+    Program(hugging_face.marian, ["no end token", "padding in loss", "no padding mask"]),
+    Program(hugging_face.experts, ["shifted twice", "low rate"]),
+]
+SETS = {"tuning": TUNING, "unseen": UNSEEN, "unseen-2": UNSEEN_2, "unseen-3": UNSEEN_3}

@@ -244,7 +244,7 @@ GRU = RNN | {"rnn_type": "GRU", "learning_rate": 0.002, "dropout": 0.1, "train_s
 ADAGRAD = RNN | {"optim": "adagrad", "learning_rate": 0.15, "adagrad_accumulator_init": 0.1}
 ADAGRAD |= {"max_grad_norm": 2, "dropout": 0, "bridge": True, "global_attention": "mlp"}
 SHORT = TRANSFORMER | {"train_steps": 300, "warmup_steps": 100, "learning_rate": 0.3, "layers": 1}
-FRESH = [
+UNSEEN_2 = [
     Case("A GRU, real sentences", OPENNMT, GRU, needs_sentences=True),
     Case("A small biLSTM, real sentences", EOLE, RNN | {"train_steps": 300}, needs_sentences=True),
     Case("A short Transformer, real sentences", EOLE, SHORT, needs_sentences=True),
@@ -260,4 +260,49 @@ FRESH = [
     Case("Adagrad at Adam's rate", OPENNMT, ADAGRAD | {"learning_rate": 0.0005}, STALL),
     Case("A long warm-up", EOLE, SHORT | {"warmup_steps": 16000}, STALL, names="warmup_steps"),
 ]
-SETS = {"tuning": TUNING, "unseen": UNSEEN, "fresh": FRESH}
+
+BRIEF = {"train_steps": 250}
+ROTARY = SHORT | {"position_encoding": False, "max_relative_positions": -1}
+ROTARY |= {"pos_ffn_activation_fn": "gelu", "layer_norm": "rms"}
+UNSEEN_3 = [
+    Case(
+        "An LSTM without input feeding, real sentences",
+        OPENNMT,
+        RNN | BRIEF | {"input_feed": 0},
+        needs_sentences=True,
+    ),
+    Case(
+        "SGD with dot attention, real sentences",
+        OPENNMT,
+        SGD | BRIEF | {"global_attention": "dot"},
+        needs_sentences=True,
+    ),
+    Case("Rotary positions, real sentences", OPENNMT, ROTARY, needs_sentences=True),
+    Case("A language model, real sentences", OPENNMT, LANGUAGE_MODEL | BRIEF, needs_sentences=True),
+    Case(
+        "Adafactor",
+        OPENNMT,
+        SHORT | {"optim": "adafactor", "decay_method": "none", "learning_rate": 0.01},
+    ),
+    Case("Four layers of GRU", OPENNMT, GRU | {"layers": 4}),
+    Case("No attention", OPENNMT, RNN | {"global_attention": "none", "input_feed": 0}),
+    Case("Average attention", OPENNMT, SHORT | {"self_attn_type": "average"}),
+    Case("Heavy dropout", EOLE, SHORT | {"dropout": 0.4}),
+    Case("Batches of tokens", EOLE, SHORT | {"batch_type": "tokens", "batch_size": 600}),
+    Case(
+        "An inverse square root",
+        OPENNMT,
+        RNN | {"decay_method": "rsqrt", "warmup_steps": 100, "learning_rate": 0.04},
+    ),
+    Case("Targets copy sources", EOLE, SHORT, ("target_copies_source",), spoil.copied_source),
+    Case(
+        "A header in one file",
+        OPENNMT,
+        ROTARY | {"train_steps": 600},
+        OUT_OF_STEP,
+        spoil.header_line,
+    ),
+    Case("Adam at 0.2", OPENNMT, GRU | {"learning_rate": 0.2}, (*HIGH_RATE, "saturated_gates")),
+    Case("A vocabulary cut too short", OPENNMT, ROTARY | {"src_vocab_size": 8}, UNKNOWN),
+]
+SETS = {"tuning": TUNING, "unseen": UNSEEN, "unseen-2": UNSEEN_2, "unseen-3": UNSEEN_3}

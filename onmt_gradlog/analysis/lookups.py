@@ -38,7 +38,7 @@ def noting_lookups(model: nn.Module) -> Iterator[list[Lookup]]:
     lookups: list[Lookup] = []
 
     def note(module: nn.Module, args: tuple[Tensor, ...], vectors: Tensor) -> Tensor | None:
-        if not args:
+        if not (args and isinstance(args[0], Tensor)):  # Some tables of positions take a shape.
             return None
         lookups.append(Lookup(len(lookups), args[0], vectors))
         return vectors.clone()  # The model may change it in place.

@@ -11,6 +11,7 @@ _HIGHER_IS_BETTER = {
     *("accuracy", "acc", "precision", "recall", "f1", "auc", "auroc", "map", "r2", "iou"),
     *("bleu", "sacrebleu", "chrf", "comet", "meteor", "rouge", "rouge1", "rouge2", "rougel"),
     *("match", "correlation", "pearson", "spearman", "likelihood", "reward"),
+    *("psnr", "ssim", "dice", "miou", "ndcg", "mrr", "mcc"),
 }
 
 

@@ -49,6 +49,7 @@ class RunContext:
         self.lines = LineHistory()
         self.progress = Progress()  # Of this launch.
         self.validations = Validations()
+        self.highest_rate = 0.0
         self.moving_target = ""  # The evidence for it, if there is any.
         # By rule. They include those of the launches that we continue.
         self.findings: dict[str, list[Finding]] = {}
@@ -68,6 +69,7 @@ class RunContext:
         if row:
             self.lines.add(facts.step, lines or Lines.without_losses([]))
             self.progress.add(row.step, row.loss, self.lines.over_guess)
+            self.highest_rate = max(self.highest_rate, row.learning_rate)
             self.validations.add_step(row.loss, row.learning_rate)
         if validation := facts.get(Validation):
             self.validations.add(facts.step, validation.metrics)
@@ -77,6 +79,10 @@ class RunContext:
 
     def size_of(self, parameter: str) -> int:
         return math.prod(self.shapes[parameter])
+
+    def share_of(self, parameters: Iterable[str]) -> float:
+        """Of the weights that are trained."""
+        return sum(map(self.size_of, parameters)) / max(1, sum(map(self.size_of, self.trained)))
 
     def is_matrix(self, parameter: str) -> bool:
         return len(self.shapes[parameter]) > 1
@@ -108,6 +114,8 @@ class Rule:
     # revise its finding as the run goes on.
     repeats: ClassVar[Repeats] = "never"
     PATIENCE: ClassVar[int] = 1  # The samples in a row that it takes to be sure.
+    HIGH_RATE: ClassVar[int] = 10  # Times the rate that is usual for the optimizer.
+    VITAL_SHARE: ClassVar[float] = 0.1
 
     def __init__(self, run: RunContext) -> None:
         self.run = run
@@ -148,6 +156,15 @@ class Rule:
     def summary_of(cls, findings: Sequence[Finding]) -> str:
         """One sentence for several findings of this rule."""
         return findings[0].summary
+
+    def is_vital(self, parameters: Sequence[str]) -> bool:
+        """Whether a model cannot do well while these do not learn."""
+        has_word_vectors = any("embed" in name for name in parameters)
+        return has_word_vectors or self.run.share_of(parameters) >= self.VITAL_SHARE
+
+    def rate_was_high(self) -> bool:
+        """Healthy models show odd inner states for a while. Only with this do those convict it."""
+        return self.run.highest_rate >= self.HIGH_RATE * self.advice.usual_rate()
 
     def persisting(self, suspects: Iterable[str]) -> list[str]:
         """Those that have now been suspects for long enough, since one bad sample is noise."""

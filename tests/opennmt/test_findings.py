@@ -53,6 +53,7 @@ def test_attention_collapse(project):
         project, "attention_collapse", prepare=on_model(favour_the_first_token), **keys
     )
     assert found == [(3, "attention")]
+    assert not any(one.is_problem for one in project.run().findings())  # The rate is the usual.
 
 
 @pytest.mark.core

@@ -290,3 +290,32 @@ def test_not_shuffled(tmp_path, labels, is_fault):
         tmp_path, model, lambda n: functional.cross_entropy(model(X[rows(n)]), labels[rows(n)]), 20
     )
     assert found == ["not_shuffled"] * is_fault
+
+
+def test_a_choice_among_positions_may_have_logits_on_the_padding(tmp_path):
+    torch.manual_seed(0)
+    words, head = nn.Embedding(30, 8), nn.Linear(8, 1, bias=False)
+    layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+
+    def loss_of(step):
+        ids = torch.randint(2, 30, (8, 12)) * (torch.arange(12) < torch.arange(4, 12)[:, None])
+        logits = head(layer(words(ids), src_key_padding_mask=ids == PAD))[..., 0]
+        return functional.cross_entropy(logits, ids.argmax(1))
+
+    found = findings(tmp_path, nn.ModuleList([words, layer, head]), loss_of)
+    assert [rule for rule in found if not rule.endswith("?")] == []
+
+
+def test_wrecked_weights_make_no_sample_a_bad_one(tmp_path):
+    model = mlp(4)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with watch(model, optimizer, gradlog_dir=tmp_path, log_gradients=True) as watcher:
+        for step in range(20):
+            watcher.log_batch(ids=range(640)[rows(step)])
+            logits = model(X[rows(step)]) * (300 if step == 14 else 1)
+            optimizer.zero_grad()
+            functional.cross_entropy(logits, Y[rows(step)]).backward()
+            optimizer.step()
+    run = open_run(tmp_path)
+    assert run.lines(15)["loss"].max() > 40
+    assert "bad_lines" not in [finding.rule for finding in run.findings()]

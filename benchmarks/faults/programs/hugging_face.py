@@ -197,9 +197,7 @@ def summarization(job: Job) -> None:
         labels = padded([[*row[: 1 + len(row) // 3], END] for row in rows], filler)
         return _inputs(job, [[*row, END] for row in rows]) | {"labels": labels}
 
-    config = _TOKENS | {"d_model": 32, "decoder_start_token_id": PAD}
-    for part in ("encoder", "decoder"):
-        config |= {f"{part}_layers": 1, f"{part}_attention_heads": 4, f"{part}_ffn_dim": 64}
+    config = _small_translator()
     _train(
         job, "Seq2SeqLM", "pegasus", config, side(job.sentences, 0, 45), collate, optim="adafactor"
     )
@@ -220,3 +218,65 @@ def line_by_line(job: Job) -> None:
     config = _USUAL | {"pad_token_id": END, "num_key_value_heads": 2, "use_cache": False}
     settings: dict[str, Any] = {"gradient_checkpointing": True, "lr_scheduler_type": "cosine"}
     _train(job, "CausalLM", "qwen2", config, side(job.sentences, 1, 30), collate, **settings)
+
+
+def multiple_choice(job: Job) -> None:
+    """As run_swag.py. Of four sentences, the right one is that in the other language."""
+    lines = [line for line, _ in two_languages(job.sentences)]
+
+    def collate(numbers: list[int]) -> Batch:
+        labels = [number % 4 for number in numbers]
+        rows = [
+            [START, *lines[2 * random.randrange(2000) + (choice == label)], END]
+            for label in labels
+            for choice in range(4)
+        ]
+        batch = {key: ids.view(len(labels), 4, -1) for key, ids in _inputs(job, rows).items()}
+        return batch | {"labels": torch.tensor(labels)}
+
+    config = _USUAL | {"embedding_size": 16}
+    _train(job, "MultipleChoice", "albert", config, range(2000), collate)
+
+
+def sentence_scores(job: Job) -> None:
+    """As run_glue.py on STS-B: a regression, here with a decoder that reads its last token."""
+
+    def collate(rows: list[list[int]]) -> Batch:
+        return _inputs(job, rows) | {"labels": torch.tensor([len(row) / 6 for row in rows])}
+
+    config = _TOKENS | _SIZES | {"ffn_dim": 64, "word_embed_proj_dim": 32, "num_labels": 1}
+    _train(job, "SequenceClassification", "opt", config, side(job.sentences, 0, 30), collate)
+
+
+def marian(job: Job) -> None:
+    """As the course's fine-tune of Marian, on real sentences, with a warm-up and weight decay."""
+    data = list(zip(side(job.sentences, 0, 40), side(job.sentences, 1, 40), strict=True))
+
+    def collate(pairs: list[tuple[list[int], list[int]]]) -> Batch:
+        end = [] if job.has("no end token") else [END]
+        filler = PAD if job.has("padding in loss") else -100
+        labels = padded([[*target, *end] for _, target in pairs], filler)
+        return _inputs(job, [[*source, END] for source, _ in pairs]) | {"labels": labels}
+
+    config = _small_translator()
+    _train(job, "Seq2SeqLM", "marian", config, data, collate, warmup_steps=20, weight_decay=0.01)
+
+
+def _small_translator() -> dict[str, Any]:
+    config = _TOKENS | {"d_model": 32, "decoder_start_token_id": PAD}
+    for part in ("encoder", "decoder"):
+        config |= {f"{part}_layers": 1, f"{part}_attention_heads": 4, f"{part}_ffn_dim": 64}
+    return config
+
+
+def experts(job: Job) -> None:
+    """A mixture of experts with its balancing loss, on blocks of real text."""
+    text = torch.tensor([word for line in side(job.sentences, 1, 99) for word in [*line, END]])
+
+    def collate(blocks: list[Tensor]) -> Batch:
+        ids = torch.stack(blocks)
+        labels = ids[:, 1:] if job.has("shifted twice") else ids[:, :-1]
+        return {"input_ids": ids[:, :-1], "labels": labels}
+
+    config = _USUAL | {"num_key_value_heads": 4, "output_router_logits": True}
+    _train(job, "CausalLM", "mixtral", config, list(text.unfold(0, 21, 21)), collate)

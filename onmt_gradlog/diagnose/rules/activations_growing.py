@@ -8,7 +8,7 @@ from ...datatypes.findings import Finding
 from ...datatypes.measurements import ACTIVATION, STATE
 from ...datatypes.rows import StepRow
 from ..facts import Facts
-from ..rule import Rule, RunContext, Trouble
+from ..rule import AFTER_LARGE_STEPS, Rule, RunContext, Trouble
 
 
 class ActivationsGrowing(Rule):
@@ -23,7 +23,7 @@ class ActivationsGrowing(Rule):
     needs = (ACTIVATION.name, StepRow)
     events = (STATE.name,)
     sign_of = Trouble.SATURATION
-    leads_to = (Trouble.SATURATION, Trouble.STALL)
+    leads_to = AFTER_LARGE_STEPS
 
     GROWTH = 20
     SMALLEST_RMS = 20  # A bounded output, such as an LSTM's, never gets here.

@@ -1,6 +1,5 @@
 """The rule `bad_lines`."""
 
-import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
@@ -11,7 +10,7 @@ from ...datatypes.findings import Cure, Finding
 from ...datatypes.lines import Lines
 from ...datatypes.rows import StepRow
 from ...errors import CannotRun, DoesNotApply
-from ..evidence import WRECKED_LOSS, Evidence, suspects_of
+from ..evidence import Evidence, suspects_of
 from ..facts import EndOfRun, Facts
 from ..rule import TOO_SHORT, Rule, RunContext, Trouble
 
@@ -56,6 +55,8 @@ class BadLines(Rule):
     # A shorter line must cost this many nats more than a blind guess at it would, and each of its
     # tokens this many times the usual.
     OVER_GUESS, SHORT_FACTOR = 40, 3
+    # If a quarter of a step's lines cost this many times a blind guess, the weights are at fault.
+    WRECKED_FACTOR = 3
     # Batches are sorted by length, so the first few do not show what an ordinary line is.
     FIRST_STEPS = 10
     MOST_FINDINGS = 20
@@ -108,7 +109,11 @@ class BadLines(Rule):
         is_high = lines.summed_losses > lowest
         is_costly = lines.summed_losses > lines.tokens * history.usual_guess_loss + self.OVER_GUESS
         rows = np.flatnonzero(is_high | is_costly).tolist()
-        usual = float(np.nanmedian(lines.losses)) if rows else math.nan
+        if not rows:
+            return False
+        usual, high = np.nanquantile(lines.losses, [0.5, 0.75], method="lower").tolist()
+        if high > self.WRECKED_FACTOR * history.usual_guess_loss:
+            return False
         for row in rows:
             guess_loss = history.guess_losses_by_line[row]
             candidate = _Candidate(lines.summed_losses[row], step, lines, row, guess_loss, usual)
@@ -118,7 +123,7 @@ class BadLines(Rule):
                 self._highest.append(candidate)
         self._highest.sort(key=lambda candidate: -candidate.summed_loss)
         del self._highest[kept:]
-        return bool(rows)
+        return True
 
     def _leave_to_spike(self, evidence: Evidence) -> None:
         """A line that made the whole step jump is named by that rule, with its share."""
@@ -146,8 +151,6 @@ class BadLines(Rule):
 
     def _oddity(self, one: _Candidate) -> str:
         tokens, source_tokens = int(one.lines.tokens[one.row]), one.lines.source_tokens[one.row]
-        if one.usual_loss > WRECKED_LOSS:  # The weights are at fault, and no line.
-            return ""
         if oddity := self.run.lines.oddity(tokens, int(source_tokens), one.guess_loss):
             return oddity
         factor = one.summed_loss / tokens / max(one.usual_loss, self.run.lines.usual_guess_loss / 2)

@@ -14,7 +14,7 @@ from ..rule import TOO_SHORT, Rule, RunContext, Trouble
 class NoGradient(Rule):
     """A trainable parameter gets no gradient, or only zeros, in the first {STEPS} steps after a
     start or a resume. It is only a note for layers that are never called, or that hold under
-    {SMALLEST_SHARE:.0%} of the weights and no word vectors."""
+    {VITAL_SHARE:.0%} of the weights and no word vectors."""
 
     name = "no_gradient"
     title = "Some parameters get no gradient"
@@ -26,7 +26,6 @@ class NoGradient(Rule):
     STEPS = 10
     # For a run that ends sooner. Weights that start at zero, as in LoRA, silence a first step.
     PATIENCE = 3
-    SMALLEST_SHARE = 0.1
 
     def __init__(self, run: RunContext) -> None:
         super().__init__(run)
@@ -54,7 +53,7 @@ class NoGradient(Rule):
         unused = [name for name in self._silent if name in idle or name in self._uncalled]
         cut_off = [name for name in self._silent if name not in unused]
         cure = "look for a detach(), or for a layer whose result the loss does not use"
-        if self._share(cut_off) >= self.SMALLEST_SHARE or any("embed" in name for name in cut_off):
+        if self.is_vital(cut_off):
             yield self._finding(cut_off, cure, "problem")
         else:
             unused = [*cut_off, *unused]
@@ -64,11 +63,6 @@ class NoGradient(Rule):
                 cure = f"{framework} itself builds that layer for these options and never uses it"
             yield self._finding(unused, cure, "note")
 
-    def _share(self, names: Sequence[str]) -> float:
-        return sum(map(self.run.size_of, names)) / max(
-            1, sum(map(self.run.size_of, self.run.trained))
-        )
-
     def _finding(self, names: list[str], cure: str, severity: Severity) -> Finding:
         return self.finding(
             self._last_step,
@@ -77,6 +71,6 @@ class NoGradient(Rule):
             f"In {self.samples} steps no gradient has reached {listed(names)}, though trainable.",
             cure,
             severity=severity,
-            size=self._share(names),
+            size=self.run.share_of(names),
             since=self._last_step - self.samples + 1,
         )

@@ -23,7 +23,7 @@ class PaddingAttended(Rule):
 
     def require_evidence(self) -> None:
         if self.samples < self.patience:
-            raise DoesNotApply("too few of the first batches had padding")
+            raise DoesNotApply("too few of the first batches had padding that the loss leaves out")
 
     def judge(self, facts: Facts) -> Iterator[Finding]:
         share, table, has_attention = facts[PaddingGradient]

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from ...datatypes.findings import Cure, Finding, Severity
 from ...datatypes.measurements import STATE
-from ...datatypes.rows import StepRow
 from ...datatypes.states import SATURATED_HIGH, SATURATED_LOW
 from ...errors import DoesNotApply
 from ...util.messages import listed
@@ -29,17 +28,12 @@ class SaturatedGates(Rule):
 
     SHARE = 0.95
     OPEN_SHARE = 0.5  # A gate that began under this was saturated by its updates.
-    HIGH_RATE = 10
     PATIENCE = 3
 
     def __init__(self, run: RunContext) -> None:
         super().__init__(run)
         self._first_shares: dict[str, float] = {}
         self._first_step = 0
-        self._highest_rate = 0.0
-
-    def remember(self, row: StepRow) -> None:
-        self._highest_rate = max(self._highest_rate, row.learning_rate)
 
     def require_evidence(self) -> None:
         if not self._first_shares:
@@ -69,7 +63,7 @@ class SaturatedGates(Rule):
                 f" In {name} that share has grown from {self._first_shares[name]:.0%} to "
                 f"{shares[name]:.0%}, so the updates have done this."
             )
-            if self._highest_rate >= self.HIGH_RATE * self.advice.usual_rate():
+            if self.rate_was_high():
                 summary, cure = (
                     f"The learning rate is too high: the {effect}",
                     self.advice.lower_rate(),

@@ -222,6 +222,10 @@ class FirstBatches(Quantity):
         for fact in label_facts(lookups, criteria, _end_ids(model)):
             if not (is_stepwise and isinstance(fact, LabelShift)):
                 yield fact
+        # A choice among the positions, as of an answer's start, has logits on the padding too.
+        choices = {labels.classes for graph in seen.graphs[:1] for labels in graph.labels}
+        rows = {len(labels.values) for labels in criteria}
+        lookups = [one for one in lookups if set(one.ids.shape) != choices | rows]
         shares = [(gradient_on_padding(tokens, criteria), tokens.table) for tokens in lookups]
         if known := [(share, table) for share, table in shares if share is not None]:
             yield PaddingGradient(*max(known), has_attention_heads(model))
