@@ -263,7 +263,7 @@ UNSEEN_2 = [
 
 BRIEF = {"train_steps": 250}
 ROTARY = SHORT | {"position_encoding": False, "max_relative_positions": -1}
-ROTARY |= {"pos_ffn_activation_fn": "gelu", "layer_norm": "rms"}
+ROTARY |= {"pos_ffn_activation_fn": "gelu", "layer_norm": "rms", "heads": 3}
 UNSEEN_3 = [
     Case(
         "An LSTM without input feeding, real sentences",
