@@ -107,7 +107,8 @@ def _stretch(samples: Run, path: Path, steps: int) -> None:
             DOCUMENTED_KINDS[kind], tuple(wide.index), {s: wide[s].to_numpy() for s in wide}
         )
     rows = itertools.cycle(samples.steps().itertuples(index=False))
-    lines = np.random.default_rng(0).integers(1, 5_000_000, (SAMPLES, 64)).tolist()
+    generator = np.random.default_rng(0)
+    lines = generator.integers(1, 5_000_000, (SAMPLES, 64)).tolist()
 
     writer = RunWriter(str(path), 1, samples.info, continues=lambda root: False)
     for step in range(1, steps + 1):
@@ -121,7 +122,10 @@ def _stretch(samples: Run, path: Path, steps: int) -> None:
         if full:
             writer.write(step, SentenceStates("batch", list(samples.sentences(sample))))
         origins = [Origin("corpus", line) for line in lines[step % SAMPLES]]
-        writer.write(step, Lines.without_losses(origins))
+        tokens = generator.integers(5, 50, len(origins))
+        writer.write(
+            step, Lines(origins, tokens, tokens * generator.gamma(8, 0.5, len(origins)), tokens)
+        )
         row = StepRow(step, *next(rows)[1:])
         writer.write_step(
             row,

@@ -144,7 +144,7 @@ def _row_ends(layout: Layout, end_ids: Collection[int]) -> RowEnds | None:
     rows = np.flatnonzero(padding[:, -1] & layout.counts.any(axis=1))
     last = (int(layout.labels[row][layout.counts[row]][-1]) for row in rows)
     token = int(layout.ids[padding][0])
-    return RowEnds(Counter(last), token, token in end_ids)
+    return RowEnds(Counter(last), token, end_ids)
 
 
 def gradient_on_padding(tokens: TokenIds, criteria: Sequence[FlatLabels]) -> float | None:

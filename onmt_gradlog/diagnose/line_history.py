@@ -46,10 +46,10 @@ class LineHistory:
         """With one kind of token, a guess costs nothing, and so compares with nothing."""
         return self.model_loss / self.guess_loss if self.guess_loss > 0.1 else math.nan
 
-    def add(self, step: int, lines: Lines, are_all: bool = False) -> None:
+    def add(self, step: int, lines: Lines | None, are_all: bool = False) -> None:
         """`are_all` says that there are no other lines, as for a checkpoint."""
         self.model_loss = self.guess_loss = math.nan
-        if not len(lines.target_ids):
+        if lines is None or not len(lines.target_ids):
             return
         self._guess_by_frequency(lines, are_all)
         self.model_loss = float(np.nansum(lines.summed_losses)) / len(lines.target_ids)
@@ -108,7 +108,7 @@ class LineHistory:
         if are_all:
             costs = np.log((total + len(ids) - 1) / (self._token_counts[ids] - 1))
             costs = costs.clip(max=math.log(len(self._token_counts)))  # As with equal odds.
-        sums = np.diff(np.append(0, costs.cumsum())[np.append(0, lines.tokens.cumsum())])
+        sums = np.bincount(np.arange(len(lines)).repeat(lines.tokens), costs, len(lines))
         self.guess_losses_by_line = sums / np.maximum(lines.tokens, 1)
         self.guess_loss = float(costs.mean())
         # A moving mean, which follows the guess as the counts grow. Each line has one vote.

@@ -1,6 +1,6 @@
 """What the real passes of a run show of its loss, its labels, its inputs and its loop."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 
@@ -39,7 +39,7 @@ class RowEnds(NamedTuple):
 
     counts: Mapping[int, int]
     padding: int
-    pads_with_end: bool  # The model's config says that this same token ends a text.
+    end_tokens: Collection[int]  # As the model's config names them, if it does.
 
 
 class PaddingGradient(NamedTuple):

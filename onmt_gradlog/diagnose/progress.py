@@ -1,10 +1,10 @@
 """How the loss has moved over a whole run, in a memory that does not grow."""
 
 import math
-from statistics import fmean
 from typing import NamedTuple
 
 _MOST_BLOCKS = 400
+_WORST_OVER_GUESS = 3  # Else a few wild batches would make a good model look worse than a guess.
 
 
 class Block(NamedTuple):
@@ -29,7 +29,7 @@ class Progress:
         if not math.isfinite(loss):
             return
         self.steps += 1
-        self._pending.append(Block(step, loss, over_guess))
+        self._pending.append(Block(step, loss, min(over_guess, _WORST_OVER_GUESS)))
         if len(self._pending) == self._block_length:
             self._blocks.append(_joined(self._pending))
             self._pending = []
@@ -63,5 +63,5 @@ class Progress:
 
 
 def _joined(blocks: list[Block]) -> Block:
-    losses, over_guess = (b.loss for b in blocks), (b.over_guess for b in blocks)
-    return Block(blocks[-1].last_step, fmean(losses), fmean(over_guess))
+    steps, losses, over_guess = zip(*blocks, strict=True)
+    return Block(steps[-1], sum(losses) / len(blocks), sum(over_guess) / len(blocks))

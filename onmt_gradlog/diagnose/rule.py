@@ -67,7 +67,7 @@ class RunContext:
             self.progress.add(facts.step, self.lines.model_loss, self.lines.over_guess)
             self.progress.steps = facts.step
         if row:
-            self.lines.add(facts.step, lines or Lines.without_losses([]))
+            self.lines.add(facts.step, lines)
             self.progress.add(row.step, row.loss, self.lines.over_guess)
             self.highest_rate = max(self.highest_rate, row.learning_rate)
             self.validations.add_step(row.loss, row.learning_rate)

@@ -32,6 +32,7 @@ class Member:
 
     run: Run
     label: str = ""
+    is_compared: bool = False  # Reading every line of several long runs would take minutes.
 
     @cached_property
     def info(self) -> LaunchInfo:
@@ -63,7 +64,7 @@ class Member:
 
     @cached_property
     def lines(self) -> LineSummary:
-        return summarize_lines(self.run)
+        return summarize_lines(self.run, self.step_values("loss") if self.is_compared else None)
 
     def step_values(self, column: str) -> pd.Series:
         """One column of the steps. It is empty for a loop that never tells its loss."""
@@ -145,6 +146,10 @@ class Comparison:
     """Each family is drawn as one mean with its range."""
 
     families: dict[str, list[Member]]
+
+    def __post_init__(self) -> None:
+        for member in self.members:
+            member.is_compared = not self.only
 
     @classmethod
     def of(cls, subject: object) -> "Comparison":

@@ -13,6 +13,7 @@ LINES_OF_A_STEP = 5
 _STANDS_OUT = 1.5  # Times the median loss of its step.
 _STEPS_AT_ONCE = 2000
 _CORPUS_POINTS = 200
+_SAMPLED_STEPS, _RECENT = 2500, 20
 
 
 class LineSummary(NamedTuple):
@@ -24,12 +25,24 @@ class LineSummary(NamedTuple):
     corpus_losses: pd.DataFrame
 
 
-def summarize_lines(run: Run) -> LineSummary:
-    rows = lines_by_step(run)
+def summarize_lines(run: Run, losses: pd.Series | None = None) -> LineSummary:
+    """With the `losses` of a long run's steps, only some of those are read.
+
+    The corpora's losses are then from randomly chosen steps. The worst lines are also sought at the
+    steps whose loss rose most.
+    """
+    spread = wanted = None
+    if losses is not None and len(losses) > 2 * _SAMPLED_STEPS:
+        spread = set(np.random.default_rng(0).choice(losses.index, _SAMPLED_STEPS, False).tolist())
+        rise = (losses - losses.rolling(_RECENT, min_periods=1).median()).fillna(np.inf)
+        wanted = spread | set(rise.nlargest(_SAMPLED_STEPS).index)
+    rows = lines_by_step(run, wanted)
     worst, sums = [], []
     while len(lines := as_frame(list(islice(rows, _STEPS_AT_ONCE)))):
         lines = lines[lines["tokens"] > 0].fillna({"corpus": ""})
         worst.append(_worst_of_each_step(lines))
+        if spread is not None:
+            lines = lines[lines["step"].isin(spread)]
         summed = lines.assign(loss=lines["loss"] * lines["tokens"])
         sums.append(summed.groupby(["step", "corpus"])[["loss", "tokens"]].sum().reset_index())
     if not sum(map(len, worst)):
@@ -56,7 +69,7 @@ def _worst_of_each_step(lines: pd.DataFrame) -> pd.DataFrame:
 def _corpus_losses(sums: pd.DataFrame) -> pd.DataFrame:
     """One step has few lines of each corpus, so several steps are taken together."""
     last = sums["step"].max()
-    length = max(5, sums["step"].nunique() // _CORPUS_POINTS)
+    length = max(5, (last - sums["step"].min() + 1) // _CORPUS_POINTS)
     ends = np.minimum((sums["step"] + length - 1) // length * length, last)
     totals = sums.assign(step=ends).groupby(["step", "corpus"]).sum()
     return (totals["loss"] / totals["tokens"]).unstack()

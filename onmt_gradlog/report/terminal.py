@@ -16,7 +16,7 @@ from .comparison import Comparison, Member
 from .wording import fitted
 
 _WIDTH = 100
-_MOST_LISTED = 8
+_MOST_EFFECTS, _MOST_REPEATS = 8, 3
 
 
 def summary(runs: Comparison, parameters: bool = False, states: bool = False) -> str:
@@ -94,8 +94,8 @@ def _findings(member: Member) -> str:
     paragraphs = []
     for cause, repeats, effects in member.problems:
         lines = [finding_text(cause)]
-        lines += _briefly("The same again:", repeats)
-        lines += _briefly("What followed from it:", effects)
+        lines += _repeats(repeats)
+        lines += _effects(effects)
         paragraphs.append("\n".join(lines))
     return "\n\n".join([*paragraphs, *_notes(member)])
 
@@ -105,21 +105,31 @@ def _notes(member: Member) -> list[str]:
     by_kind = defaultdict(list)
     for note in member.notes:
         by_kind[note.rule, note.name if not note.step else ""].append(note)
-    return [
-        "\n".join([finding_text(first), *_briefly("The same again:", rest)])
-        for first, *rest in by_kind.values()
-    ]
+    return ["\n".join([finding_text(first), *_repeats(rest)]) for first, *rest in by_kind.values()]
 
 
-def _briefly(title: str, findings: Sequence[Finding]) -> list[str]:
-    lines = [f"    {title}"] if findings else []
-    for finding in findings[:_MOST_LISTED]:
-        lines.append(f"      {_heading(finding)}")
+def _repeats(findings: Sequence[Finding]) -> list[str]:
+    texts = [one.summary or _heading(one) for one in findings[:_MOST_REPEATS]]
+    return _listing("The same again:", [wrapped(text, indent=6) for text in texts], len(findings))
+
+
+def _effects(findings: Sequence[Finding]) -> list[str]:
+    """The first of each rule."""
+    firsts: dict[str, Finding] = {}
+    for finding in findings:
+        firsts.setdefault(finding.rule, finding)
+    entries = []
+    for finding in list(firsts.values())[:_MOST_EFFECTS]:
+        entries.append(f"      {_heading(finding)}")
         if finding.lines or not finding.summary:  # Else its title says enough.
-            lines.append(wrapped(finding.summary or finding.message, indent=8))
-    if len(findings) > _MOST_LISTED:
-        lines.append(f"      and {len(findings) - _MOST_LISTED:,} more, which run.findings() lists")
-    return lines
+            entries[-1] += "\n" + wrapped(finding.summary or finding.message, indent=8)
+    return _listing("What followed from it:", entries, len(findings))
+
+
+def _listing(title: str, entries: list[str], count: int) -> list[str]:
+    if count > len(entries):
+        entries = [*entries, f"      and {count - len(entries):,} more, which run.findings() lists"]
+    return [f"    {title}", *entries] if entries else []
 
 
 def _checks(member: Member) -> str:

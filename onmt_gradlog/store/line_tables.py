@@ -4,7 +4,7 @@ import base64
 import json
 import mmap
 import zlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -66,11 +66,12 @@ def _decode(row: bytes) -> StepLines:
     return StepLines(int(step), names, *arrays)
 
 
-def read_all(path: Path) -> Iterator[StepLines]:
-    """Row by row, so that a long run need not fit in memory."""
+def read(path: Path, steps: Container[int] | None) -> Iterator[StepLines]:
+    """Row by row, so that a long run need not fit in memory. None stands for all the steps."""
     for number, row in rows_in(path):
         try:
-            yield _decode(row)
+            if steps is None or int(row[: row.index(b"\t")]) in steps:
+                yield _decode(row)
         except (ValueError, TypeError, zlib.error):
             warn_damaged(f"{path} is damaged at line {number}: passing over that line")
 

@@ -176,8 +176,7 @@ class Run:
             >>> run.lines(201).nlargest(5, "loss")
         """
         wanted = None if steps is None else _step_numbers(steps)
-        rows = [row for row in lines_by_step(self) if wanted is None or row.step in wanted]
-        return line_frames.as_frame(rows)
+        return line_frames.as_frame(list(lines_by_step(self, wanted)))
 
     def flow(self, step: int, side: str = "decoder") -> pd.DataFrame:
         """Columns layer, signal, lag, norm and sentences, and for the encoder direction too.
@@ -284,9 +283,9 @@ def checks_of(run: Run, found: Sequence[Finding]) -> Checks | None:
     return stored._replace(rules=rules)
 
 
-def lines_by_step(run: Run) -> Iterator[line_tables.StepLines]:
+def lines_by_step(run: Run, steps: Collection[int] | None) -> Iterator[line_tables.StepLines]:
     for launch in run._launches():
-        for row in line_tables.read_all(launch.path / line_tables.FILE):
+        for row in line_tables.read(launch.path / line_tables.FILE, steps):
             if launch.reaches(row.step):
                 yield row
 

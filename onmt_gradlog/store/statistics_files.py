@@ -21,6 +21,7 @@ FOLDER = "statistics"
 COLUMNS = ("step", "layout", "packed", "definition")
 # In a mixture of experts, each step may have other parameters with a gradient.
 _MOST_KNOWN_LAYOUTS = 64
+STORED, ABSENT, ZERO = _MARKS = "x", "-", "0"
 
 
 def name_of(kind: str) -> str:
@@ -32,11 +33,11 @@ class Layout(NamedTuple):
 
     type: str  # As NumPy names it.
     rows: list[list[str]]  # The level and name of each thing measured.
-    filled: dict[str, str]  # For each statistic, a 1 for each row that has a value, or else a 0.
+    cells: dict[str, str]  # For each statistic, one of `_MARKS` for each row.
 
-    def mask(self) -> ndarray:
+    def marks(self) -> ndarray:
         """Statistics down, and rows across."""
-        return np.array([list(flags) for flags in self.filled.values()]) == "1"
+        return np.array([list(marks) for marks in self.cells.values()])
 
 
 class Sample(NamedTuple):
@@ -57,17 +58,19 @@ class Encoder:
     def encode(self, step: int, measurement: Measurement) -> bytes:
         stats = [stat for stat in measurement.kind.columns if stat in measurement.stats]
         cells = np.array([measurement.stats[stat] for stat in stats], float)
-        is_filled = ~np.isnan(cells)
-        values = _narrowed(cells[is_filled])
-        key = measurement.kind.name, values.dtype, measurement.rows, is_filled.tobytes(), *stats
+        marks = np.isnan(cells).view(np.uint8)  # Places in `_MARKS`.
+        if "nonfinite" in stats:  # These counts are nearly always 0.
+            row = stats.index("nonfinite")
+            marks[row, cells[row] == 0] = _MARKS.index(ZERO)
+        values = _narrowed(cells[marks == 0])
+        key = measurement.kind.name, values.dtype, measurement.rows, marks.tobytes(), *stats
         number, definition = self._numbers.get(key), ""
         if number is None:
             if len(self._numbers) == _MOST_KNOWN_LAYOUTS:
                 self._numbers.clear()
             number = self._numbers[key] = self._count = self._count + 1
-            flags = map("".join, np.where(is_filled, "1", "0").tolist())
-            filled = dict(zip(stats, flags, strict=True))
-            layout = Layout(values.dtype.str, list(map(list, measurement.rows)), filled)
+            by_stat = dict(zip(stats, map("".join, np.take(_MARKS, marks).tolist()), strict=True))
+            layout = Layout(values.dtype.str, list(map(list, measurement.rows)), by_stat)
             definition = json.dumps(layout._asdict(), separators=(",", ":"))
         packed = base64.b64encode(values.tobytes())
         return b"%d\t%d\t%s\t%s\n" % (step, number, packed, definition.encode())
@@ -102,7 +105,7 @@ def _checked_layout(definition: bytes) -> tuple[Layout, int]:
     """With the count of its numbers. A later release may add keys."""
     entry = json.loads(definition)
     rows = [[str(level), str(name)] for level, name in entry["rows"]]
-    layout = Layout(entry["type"], rows, entry["filled"])
-    if layout.type not in ("<f4", "<f8") or layout.mask().shape != (len(layout.filled), len(rows)):
+    layout = Layout(entry["type"], rows, entry["cells"])
+    if layout.type not in ("<f4", "<f8") or layout.marks().shape != (len(layout.cells), len(rows)):
         raise ValueError("its parts do not fit each other")
-    return layout, int(layout.mask().sum())
+    return layout, int((layout.marks() == STORED).sum())

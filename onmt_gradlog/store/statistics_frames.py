@@ -10,7 +10,7 @@ import pandas as pd
 from ..datatypes.measurements import DOCUMENTED_KINDS, PARAMETER_KINDS
 from . import folder, layer_norms, statistics_files, tables
 from .launches import Launch
-from .statistics_files import Sample
+from .statistics_files import STORED, ZERO, Sample
 
 ROW = ["step", "level", "name"]
 _VALUES_OF_A_PART = 50_000
@@ -33,7 +33,7 @@ def statistics_in(shown: Sequence[Launch], kind: str) -> list[str]:
         names += tables.columns_of(launch.path / f"{kind}.tsv")
         with closing(statistics_files.read(launch.path / statistics_files.name_of(kind))) as rows:
             if first := next(rows, None):
-                names += first.layout.filled
+                names += first.layout.cells
     return [name for name in dict.fromkeys(names) if name not in ROW]
 
 
@@ -83,12 +83,15 @@ def _unpacked(samples: list[Sample], stats: Sequence[str], levels: Collection[st
     table = labels.iloc[np.tile(np.arange(len(rows)), len(samples))].reset_index(drop=True)
     table["step"] = np.repeat([sample.step for sample in samples], len(rows))
 
-    mask, values = layout.mask(), np.array([sample.values for sample in samples])
-    places = mask.cumsum().reshape(mask.shape) - 1  # Of each cell, among a sample's values.
-    for index, stat in enumerate(layout.filled):
-        if stat in stats and mask[index, rows].any():
-            cells = np.where(mask[index, rows], values[:, places[index, rows]], np.nan)
-            table[stat] = cells.astype(float).ravel()
+    marks, values = layout.marks(), np.array([sample.values for sample in samples])
+    places = (marks == STORED).cumsum().reshape(marks.shape) - 1  # Among a sample's values.
+    for stat, of_rows, their_places in zip(
+        layout.cells, marks[:, rows], places[:, rows], strict=True
+    ):
+        if stat in stats:
+            cells = np.tile(np.where(of_rows == ZERO, 0, np.nan), (len(samples), 1))
+            cells[:, of_rows == STORED] = values[:, their_places[of_rows == STORED]]
+            table[stat] = cells.ravel()
     return table
 
 

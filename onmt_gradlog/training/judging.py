@@ -20,7 +20,7 @@ from .destination import Destination
 from .measuring import Measuring
 
 # The outcomes are stored at each of the first steps, and then at every few.
-_FIRST_STEPS, _INTERVAL = 5, 25
+_FIRST_STEPS, _INTERVAL = 5, 50
 _NO_UPDATE = "no step has made an update"
 _NO_VALIDATION = "there was no validation"
 _UNREPORTED = (

@@ -100,10 +100,8 @@ class Schedule:
 
 
 def _thinned(step: int) -> int:
-    """1 at first, 5 from step 100, 10 from step 1,000, 100 from step 10,000, and so on."""
-    if step < 1000:
-        return 1 if step < 100 else 5
-    return int(10 ** (len(str(step)) - 3))
+    """1 at first, 10 from step 100, 100 from step 10,000, 1,000 from step 100,000, and so on."""
+    return 1 if step < 100 else int(10 ** max(1, len(str(step)) - 3))
 
 
 def _is_near_an_end(step: int, length: int) -> bool:

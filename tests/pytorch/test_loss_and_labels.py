@@ -1,5 +1,7 @@
 """The rules on the loss, the labels and the loop: each fault beside its nearest healthy twin."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -109,6 +111,20 @@ class Tokens(nn.Module):
 def lines(end=END):
     ids, lengths = torch.randint(3, 30, (16, 14)), torch.randint(3, 12, (16, 1))
     return ids.where(torch.arange(14) < lengths, end).where(torch.arange(14) <= lengths, PAD)
+
+
+@pytest.mark.parametrize(("named_end", "expected"), [(END, []), (29, ["end_token_missing"])])
+def test_most_lines_may_end_alike_and_yet_lack_the_end_token(tmp_path, named_end, expected):
+    def loss_of(step):
+        ids = lines().clamp(max=28)
+        ids[:4][ids[:4] == END] = 5  # As with sentences, of which most end in a full stop.
+        logits = model(ids[:, :12]).transpose(1, 2)
+        return functional.cross_entropy(logits, ids[:, 1:13], ignore_index=PAD)
+
+    torch.manual_seed(0)
+    model = Tokens(is_causal=True)
+    model.config = SimpleNamespace(eos_token_id=named_end)
+    assert findings(tmp_path, model, loss_of) == expected
 
 
 def next_tokens(model, shift=1, end=END, ignored=PAD, masks_later=False):
@@ -319,3 +335,16 @@ def test_wrecked_weights_make_no_sample_a_bad_one(tmp_path):
     run = open_run(tmp_path)
     assert run.lines(15)["loss"].max() > 40
     assert "bad_lines" not in [finding.rule for finding in run.findings()]
+
+
+def test_a_few_wild_batches_do_not_hide_that_a_model_has_learnt(tmp_path):
+    model = mlp(4)
+    optimizer = torch.optim.Adam(model.parameters(), 0.03)
+    with watch(model, optimizer, max_grad_norm=1, gradlog_dir=tmp_path, log_updates=True) as w:
+        for step in range(1, 201):
+            w.log_batch(ids=range(640)[rows(step)])
+            logits = model(X[rows(step)]) * (1 if step % 50 else -100)
+            optimizer.zero_grad()
+            functional.cross_entropy(logits, Y[rows(step)]).backward()
+            optimizer.step()
+    assert open_run(tmp_path).checks().set_index("rule")["outcome"]["not_learning"] == "passed"

@@ -160,7 +160,9 @@ def everything_in(path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fixture", [FIXTURE, FIXTURE_2, FIXTURE_3], ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "fixture", [FIXTURE, FIXTURE_2, FIXTURE_3, FIXTURE_4], ids=lambda path: path.name
+)
 def test_any_cut_or_garbled_file_gives_what_is_intact_or_our_error(fixture, tmp_path):
     folder, generator = shutil.copytree(fixture, tmp_path / "run"), random.Random(0)
     for file in [folder / "manifest.json", *sorted((folder / FIRST).rglob("*.*"))]:

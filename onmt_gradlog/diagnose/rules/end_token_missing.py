@@ -11,8 +11,8 @@ from ..rule import Rule, RunContext
 
 
 class EndTokenMissing(Rule):
-    """The labels of a language model's padded rows have no common last token. Or the model pads
-    with its end token, and no label is that token."""
+    """The labels of a language model's padded rows have no common last token. Or none of them ends in
+    the token that the model's config names for that."""
 
     name = "end_token_missing"
     title = "The model cannot learn to stop"
@@ -31,7 +31,7 @@ class EndTokenMissing(Rule):
             raise CannotRun("too few rows had padding")
 
     def judge(self, facts: Facts) -> Iterator[Finding]:
-        counts, padding, pads_with_end = facts[RowEnds]
+        counts, padding, end_tokens = facts[RowEnds]
         self._ends.update(counts)
         rows = self._ends.total()
         if rows < self.FEWEST_ROWS or self._ends[padding]:
@@ -39,7 +39,8 @@ class EndTokenMissing(Rule):
         ((commonest, count),) = self._ends.most_common(1)
         # A chat template ends with a token of its own, which was added after the usual end token.
         has_own_end = count >= self.ALWAYS * rows and commonest > padding
-        if pads_with_end and not has_own_end:
+        lacks_named_end = end_tokens and not any(self._ends[token] for token in end_tokens)
+        if padding in end_tokens and not has_own_end:
             evidence = (
                 f"The token {padding} both ends a text and pads it, and every one of them is "
                 f"masked: none of {rows} rows has it as a label."
@@ -48,7 +49,7 @@ class EndTokenMissing(Rule):
                 "end each text with it, and mask by position: `labels = input_ids.masked_fill("
                 "attention_mask == 0, -100)`. Or give the tokenizer a pad token of its own"
             )
-        elif count < self.COMMON * rows:
+        elif count < (self.ALWAYS if lacks_named_end else self.COMMON) * rows:
             evidence = (
                 f"{rows} rows end in {len(self._ends)} different labels, and the token {padding} "
                 "after them is left out of the loss."
