@@ -49,7 +49,8 @@ def year_in_words(year: int) -> str:
 
 
 def pair(generator: random.Random) -> tuple[str, str]:
-    date = datetime.date(1900, 1, 1) + datetime.timedelta(days=generator.randrange(365 * 200))
+    # With several centuries in each millennium, every digit of the year depends on the source.
+    date = datetime.date(1600, 1, 1) + datetime.timedelta(days=generator.randrange(365 * 800))
     words = generator.choice(FORMS).format(
         weekday=WEEKDAYS.split()[date.weekday()],
         day=in_words(date.day, ORDINALS),

@@ -10,7 +10,7 @@ import math
 import socket
 import struct
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import get_type_hints
@@ -27,8 +27,9 @@ from ..datatypes.measurements import PARAMETER_KINDS, Measurement
 from ..datatypes.rows import StepRow
 
 _OVERVIEW = "0_overview"  # TensorBoard sorts its sections by name.
-# Single parameters and gates are most of the curves. Each gets one point in this many steps.
-STEPS_OF_A_POINT = 10
+# Single parameters and gates are most of the curves. After a launch's first samples, each gets at
+# most one point in ten steps.
+_FIRST_SAMPLES, _STEPS_OF_A_POINT = 10, 10
 
 # TensorBoard draws about 30 buckets on a linear axis, so only the large magnitudes need narrow
 # ones. These are the widths of its buckets, in our bins, from the largest magnitude toward zero.
@@ -53,6 +54,7 @@ class Events:
             event.wall_time = time.time()
         self._times: dict[int, float] = {}
         self._waiting: dict[int, list[Callable[[Summary], None]]] = defaultdict(list)
+        self._samples: Counter[str] = Counter()
         self._stretches: dict[str, int] = {}  # By kind, the latest that has a point of parameters.
 
     def take(self) -> bytes:
@@ -75,8 +77,9 @@ class Events:
             self.add_overview(step, {f"validation/{name}" if name in taken else name: value})
 
     def add_curves(self, step: int, measurement: Measurement) -> None:
-        kind, stretch = measurement.kind.name, step // STEPS_OF_A_POINT
-        is_whole = self._stretches.get(kind) != stretch
+        kind, stretch = measurement.kind.name, step // _STEPS_OF_A_POINT
+        self._samples[kind] += 1
+        is_whole = self._samples[kind] <= _FIRST_SAMPLES or self._stretches[kind] != stretch
         self._stretches[kind] = stretch
         self._add(step, partial(_fill_curves, measurement, is_whole))
 

@@ -173,10 +173,12 @@ class RunWriter:
                 self._append_rows("lines", row)
 
     def _write_tensors(self, step: int, output: WholeTensors) -> None:
-        if self._last_tensor_step != step:
+        """A step gets all its kinds or none, so the first one takes the room of them all."""
+        if self._last_tensor_step != step and self.has_room(output.bytes_of_step):
             self._last_tensor_step = step
-            self.has_room(output.bytes_of_step)  # If there is none, every kind is refused.
-        self._save(f"tensors/{step}.{output.kind}", output.tensors)
+            self._size += output.bytes_of_step
+        if self._last_tensor_step == step:
+            self._store(f"tensors/{step}.{output.kind}", tensor_files.Content(output.tensors))
 
     def _write_sentences(self, step: int, output: SentenceStates) -> None:
         source, sentences, start = output
@@ -246,11 +248,14 @@ class RunWriter:
         content = tensor_files.Content(tensors, about)
         if not self.has_room(content.size):
             return False
+        self._size += content.size
+        self._store(name, content)
+        return True
+
+    def _store(self, name: str, content: tensor_files.Content) -> None:
         path = self._launch / f"{name}.safetensors"
         path.parent.mkdir(exist_ok=True)
         content.save(path)
-        self._size += content.size
         self._unsynced.append(path)
         if len(self._unsynced) >= 1000:  # A run without checkpoints never asks for a sync.
             self.sync()
-        return True

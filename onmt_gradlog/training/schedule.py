@@ -63,12 +63,14 @@ class Schedule:
     def _fires(self, interval: str, length: int, step: int) -> bool:
         if not length or step == self.first_step:
             return length > 0
-        is_default, is_open_ended = interval in self._defaults, self._last_step is None
-        if is_default and interval == "statistics" and is_open_ended:
+        if self._thins_out(interval):
             return step % max(length, _thinned(step)) == 0
-        if is_default and interval == "states" and step % length:
-            return _is_near_an_end(step, length) if is_open_ended else step == self._last_step
+        if interval == "states" and interval in self._defaults and step % length:
+            return step == self._last_step if self._last_step else _is_near_an_end(step, length)
         return step % length == 0
+
+    def _thins_out(self, interval: str) -> bool:
+        return interval == "statistics" and interval in self._defaults and self._last_step is None
 
     def postpone(self, step: int) -> None:
         """The next step takes the sample of this one, which a loss scaler skips."""
@@ -93,6 +95,11 @@ class Schedule:
         last = min(last_step, self._options.gradlog_stop or last_step)
         if length == 0 or last < first:
             return 0
+        if self._thins_out(interval):
+            count = 0
+            while first <= last:
+                count, first = count + 1, first + max(length, _thinned(first))
+            return count
         multiples = last // length - (first - 1) // length
         if first == self.first_step and first % length != 0:
             return multiples + 1

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from onmt_gradlog import open_run
+from onmt_gradlog.store import writer
 from tests.support import events
 from tests.support.plant import gradient_hook, on_trainer, one_nan, together
 from tests.support.workspace import EVERY_STEP, PROBES, SWITCHES
@@ -78,7 +79,9 @@ def test_a_signal_loses_no_finished_step(project, sent, code):
     result = process.wait(code)
     finished, run = len(result.lines("INFO] Step ")), project.run()
     assert len(run.steps()) >= finished >= 5
-    assert len(events.read(run.path / "tensorboard").Scalars("grad_norm/model")) >= finished
+    points = events.read(run.path / "tensorboard").Scalars("grad_norm/model")
+    # A process that is killed cannot write the events of its last two seconds.
+    assert len(points) >= (finished if sent == signal.SIGINT else 1)
     assert "Traceback" not in result.log
 
 
@@ -86,6 +89,8 @@ def fill_the_disk_under(pattern):
     """From step 2 on, writes to that open file meet the kernel's own ENOSPC."""
 
     def change(trainer):
+        writer._EVENTS_WAIT = 0
+
         def redirect(*_):
             for descriptor in (
                 os.listdir("/proc/self/fd") if trainer.optim.training_step == 2 else ()

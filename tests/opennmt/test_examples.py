@@ -53,16 +53,13 @@ def assert_the_years_digits_draw_on_the_year(runs):
     lines = [(runs / f"dates/{side}-val.txt").read_text().splitlines() for side in ("src", "tgt")]
     (checkpoint,) = (runs / "demo").glob("model_step_800.pt")
     traced = trace(checkpoint, *(side[:50] for side in lines), attribute="saliency")
-    hits, by_chance = [], 0
+    hits = []
     for sentence in traced.sentences:
         year = dates.year_in_words(int("".join(sentence.tgt[:4]))).split()
         start = 1 if sentence.src[0] == "in" else len(sentence.src) - len(year)
         most = sentence.states["attribution"][:4].argmax(dim=1)
         hits += [start <= place < start + len(year) for place in most.tolist()]
-        by_chance += len(most) * len(year) / len(sentence.src)
-    # Each kind of processor rounds in its own way, and so trains another model. Some of these read
-    # the year from the token before it, which has seen the year in a bidirectional encoder.
-    assert sum(hits) > 1.5 * by_chance
+    assert sum(hits) > 0.75 * len(hits)
 
 
 def test_the_torch_of_an_environment_is_kept_unless_one_is_asked_for(tmp_path):

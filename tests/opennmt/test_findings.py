@@ -14,7 +14,8 @@ WATCHED = {**SWITCHES, "gradlog_state_every": 2, "optim": "adam", "learning_rate
 def findings(project, rule, **keys):
     result = project.train(**WATCHED | keys)
     found = [(f.step, f.name) for f in project.run().findings() if f.rule == rule]
-    assert len(result.lines(f"gradlog finding: {rule} at step")) == len(found)
+    logged = (result.lines(f"gradlog {kind}: {rule} at step") for kind in ("finding", "note"))
+    assert sum(map(len, logged)) == len(found)
     return found
 
 
@@ -48,12 +49,14 @@ def test_attention_collapse(project):
         "gradlog_state_every": 1,
         "accum_count": 3,
         "gradlog_sentences": "all",
+        "learning_rate": 0.003,
     }
     found = findings(
         project, "attention_collapse", prepare=on_model(favour_the_first_token), **keys
     )
     assert found == [(3, "attention")]
-    assert not any(one.is_problem for one in project.run().findings())  # The rate is the usual.
+    (collapse,) = [one for one in project.run().findings() if one.rule == "attention_collapse"]
+    assert collapse.severity == "note"  # The rate is the usual one.
 
 
 @pytest.mark.core

@@ -324,11 +324,12 @@ def test_a_choice_among_positions_may_have_logits_on_the_padding(tmp_path):
 
 def test_wrecked_weights_make_no_sample_a_bad_one(tmp_path):
     model = mlp(4)
+    model[-1].register_forward_hook(lambda *call: call[2] * (300 if step == 14 else 1))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with watch(model, optimizer, gradlog_dir=tmp_path, log_gradients=True) as watcher:
         for step in range(20):
             watcher.log_batch(ids=range(640)[rows(step)])
-            logits = model(X[rows(step)]) * (300 if step == 14 else 1)
+            logits = model(X[rows(step)])
             optimizer.zero_grad()
             functional.cross_entropy(logits, Y[rows(step)]).backward()
             optimizer.step()
@@ -339,12 +340,14 @@ def test_wrecked_weights_make_no_sample_a_bad_one(tmp_path):
 
 def test_a_few_wild_batches_do_not_hide_that_a_model_has_learnt(tmp_path):
     model = mlp(4)
+    model[-1].register_forward_hook(lambda *call: call[2] * (1 if step % 50 else -100))
     optimizer = torch.optim.Adam(model.parameters(), 0.03)
     with watch(model, optimizer, max_grad_norm=1, gradlog_dir=tmp_path, log_updates=True) as w:
         for step in range(1, 201):
             w.log_batch(ids=range(640)[rows(step)])
-            logits = model(X[rows(step)]) * (1 if step % 50 else -100)
+            logits = model(X[rows(step)])
             optimizer.zero_grad()
-            functional.cross_entropy(logits, Y[rows(step)]).backward()
+            (loss := functional.cross_entropy(logits, Y[rows(step)])).backward()
+            w.log_loss(loss)
             optimizer.step()
     assert open_run(tmp_path).checks().set_index("rule")["outcome"]["not_learning"] == "passed"

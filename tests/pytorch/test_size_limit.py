@@ -6,13 +6,13 @@ import pandas as pd
 
 from onmt_gradlog import open_run, watch
 from onmt_gradlog.cli.main import main
-from onmt_gradlog.store import csv_export, tables
+from onmt_gradlog.store import csv_export, statistics_frames
 from tests.support.small_loop import sgd, step
 
 
 def test_past_the_limit_parameters_are_thinned_and_the_rest_goes_on(model, options, caplog):
     optimizer = sgd(model)
-    with watch(model, optimizer, gradlog_max_gb=5e-5, **options) as watcher:
+    with watch(model, optimizer, gradlog_max_gb=5e-5, gradlog_every=1, **options) as watcher:
         for number in range(1, 231):
             step(model, optimizer, factor=1e4 if number == 230 else 1, watcher=watcher)
     warnings = [r.getMessage() for r in caplog.records if r.levelno == logging.WARNING]
@@ -35,7 +35,7 @@ def test_the_csv_is_written_in_parts_and_warns_past_a_spreadsheets_limit(
     with watch(model, optimizer, log_hidden_states=True, **options):
         for _ in range(12):
             step(model, optimizer)
-    monkeypatch.setattr(tables, "_PART", 1500)
+    monkeypatch.setattr(statistics_frames, "_VALUES_OF_A_PART", 50)
     monkeypatch.setattr(csv_export, "SPREADSHEET_ROWS", 100)
     main(["export", str(options["gradlog_dir"]), "-format", "csv", "-output", str(tmp_path / "c")])
 

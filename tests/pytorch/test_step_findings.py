@@ -98,7 +98,7 @@ def test_gates_that_saturate_later_convict_only_a_rate_that_is_high(loop, rate, 
 
         trainer.model.register_forward_pre_hook(saturate)
 
-    loop.train(**WATCHED, optim="adam", learning_rate=rate, train_steps=8, change=planted)
+    loop.train(**WATCHED | {"optim": "adam", "learning_rate": rate}, train_steps=8, change=planted)
     (found,) = [one for one in loop.run().findings() if one.rule == "saturated_gates"]
     assert found.severity == severity
     assert ("learning rate" in loop.run().verdict()) == (severity == "problem")

@@ -64,7 +64,8 @@ class Page:
         return self.driver.execute_script(script, chart)
 
     def value(self, expression):
-        return self.driver.execute_script(f"return {expression}")
+        """Firefox's driver sees the page's own constants only through `eval`."""
+        return self.driver.execute_script("return window.eval(arguments[0])", expression)
 
     def boxes(self, selector):
         script = "return [...document.querySelectorAll(arguments[0])]"

@@ -72,5 +72,5 @@ def test_a_long_watch_thins_out_and_tensorboard_keeps_every_tag(tmp_path):
     shown = events.read(tmp_path / "tensorboard")
     assert [point.step for point in shown.Scalars("grad_norm/model")] == sampled
     of_one = [point.step for point in shown.Scalars("grad_norm/weight_hh_l0")]
-    assert of_one == [1, *range(10, 131, 10)]
+    assert of_one == [*range(1, 10), *range(10, 131, 10)]
     assert len(shown.Scalars("0_overview/grad_norm")) == 135

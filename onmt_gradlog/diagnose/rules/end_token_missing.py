@@ -11,8 +11,8 @@ from ..rule import Rule, RunContext
 
 
 class EndTokenMissing(Rule):
-    """The labels of a language model's padded rows have no common last token. Or none of them ends in
-    the token that the model's config names for that."""
+    """The labels of a language model's padded rows have no common last token. Or none of them
+    ends in the token that the model's config names for that."""
 
     name = "end_token_missing"
     title = "The model cannot learn to stop"
