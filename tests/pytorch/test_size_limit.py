@@ -12,7 +12,7 @@ from tests.support.small_loop import sgd, step
 
 def test_past_the_limit_parameters_are_thinned_and_the_rest_goes_on(model, options, caplog):
     optimizer = sgd(model)
-    with watch(model, optimizer, gradlog_max_gb=5e-5, gradlog_every=1, **options) as watcher:
+    with watch(model, optimizer, gradlog_max_gb=3e-5, gradlog_every=1, **options) as watcher:
         for number in range(1, 231):
             step(model, optimizer, factor=1e4 if number == 230 else 1, watcher=watcher)
     warnings = [r.getMessage() for r in caplog.records if r.levelno == logging.WARNING]

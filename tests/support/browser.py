@@ -64,8 +64,9 @@ class Page:
         return self.driver.execute_script(script, chart)
 
     def value(self, expression):
-        """Firefox's driver sees the page's own constants only through `eval`."""
-        return self.driver.execute_script("return window.eval(arguments[0])", expression)
+        """Firefox's driver does not see the page's own constants, so `byId` is defined again."""
+        by_id = "const byId = (id) => document.getElementById(id);"
+        return self.driver.execute_script(f"{by_id} return {expression}")
 
     def boxes(self, selector):
         script = "return [...document.querySelectorAll(arguments[0])]"
