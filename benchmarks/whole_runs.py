@@ -4,6 +4,7 @@ The speed of a shared machine drifts. So each round runs stock and the recorded 
 other, and the next round runs them in the opposite order. Only runs of one round are compared.
 """
 
+import re
 import shutil
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -23,6 +24,10 @@ from .workload import SWITCHES, TITLES, Workload
 Result = dict[str, Any]
 SMALL_STEPS, WATCHED_STEPS, DISK_STEPS = 300, 1000, 350
 DEFAULT_STEPS, HISTOGRAM_STEPS = 100, 40
+_OF_LOOP_RULES = re.compile(
+    "first_batches|discard|validation_passes|label_layout|loss_graph|packed_tensors|softmax|"
+    "broadcast|labels_shifted|end_token|padding|dropout_in|batch_repeated|unscaled|not_shuffled"
+)
 
 
 def small_models(workload: Workload, rounds: int) -> None:
@@ -44,6 +49,10 @@ def small_models(workload: Workload, rounds: int) -> None:
         ours = profiled["seconds"][LOGGER]
         share = ours / (profiled["cpu"] - ours)
         print(f"\nThe time attributed to our code is {share:.0%} of the rest.")
+        places = profiled["profile"].items()
+        of_loop_rules = sum(time for place, time in places if _OF_LOOP_RULES.search(place)) / 1e6
+        share = of_loop_rules / (profiled["cpu"] - ours)
+        print(f"The checks of the loss, the labels and the loop take {share:.1%}.")
         print(f"Loading the kernel takes {profiled['kernel_load']:.1f} s, once per process.")
         print_profile("this run", Counter(profiled["profile"]), steps)
 

@@ -22,11 +22,11 @@ TITLES = {
 # In a comparison, a curve is cut off at this many times the highest value of the lowest curve.
 _CEILING_FACTOR = 1000
 _OVER_SOUND_RUNS = 2  # The same for the runs that have no problem, if another has one.
-_MOST_LABELS = 5
+_MOST_LABELS = 3
 
 # For each curve's label: steps down, and a column for each of the runs that it is the mean of.
 Curves = Mapping[str, pd.DataFrame]
-Marks = Mapping[int, str]  # The steps of findings, each with its rule.
+Marks = Mapping[int, str]  # The steps of findings, each with its label if it has one.
 
 
 def step_curve(runs: Comparison, column: str, marks: Marks | None = None) -> Figure | None:
@@ -57,9 +57,9 @@ def curve(
 
 
 def _labels(marks: Marks) -> list[Attributes]:
-    """Each rule is named once, and those that would overlap stand one under the other."""
-    firsts = {rule: step for step, rule in reversed(list(marks.items()))}
-    place = {"yref": "paper", "y": 1, "yanchor": "top", "showarrow": False, "bgcolor": "#ffffffcc"}
+    """Each rule is named once. The first stands above the curves, and the others under it."""
+    firsts = {rule: step for step, rule in sorted(marks.items(), reverse=True) if rule}
+    place = {"yref": "paper", "y": 1, "yanchor": "bottom", "showarrow": False}
     font = {"size": 10, "color": style.FINDING}
     last = max(marks, default=0)
     return [

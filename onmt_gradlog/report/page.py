@@ -97,10 +97,11 @@ def _verdict(runs: Comparison) -> str:
 
 
 def _marks(member: Member) -> dict[int, str]:
-    """The rule of the first finding at each of some steps. A cause comes before its effects."""
-    causes = [problem.cause for problem in member.problems]
-    by_step = {one.step: one.rule for one in reversed([*causes, *member.findings]) if one.step}
-    return {step: by_step[step] for step in style.spread(sorted(by_step), MAX_MARKS)}
+    """Some steps of findings. Effects get no label, since many labels would hide the curves."""
+    named = [*(problem.cause for problem in member.problems), *member.notes]
+    labels = {one.step: one.rule for one in reversed(named) if one.step}
+    steps = style.spread(sorted({one.step for one in member.findings if one.step}), MAX_MARKS)
+    return dict.fromkeys(steps, "") | dict(list(labels.items())[-MAX_MARKS:])
 
 
 def _findings(runs: Comparison, charts: Collection[str]) -> list[Part]:

@@ -11,7 +11,7 @@ from ..rule import Rule, RunContext, Trouble
 
 class Vanishing(Rule):
     """For {PATIENCE} steps, a matrix's gradient has an rms under {SMALLEST_RMS:g}, and is under
-    {SMALLEST_SHARE:g} of the whole norm. It is a note for small parts, as with `no_gradient`.
+    {SMALLEST_SHARE:g} of the whole norm. At a usual rate, it is a note for small parts.
 
     Biases do not count: some, such as that of attention's keys, rightly get nothing.
     """
@@ -48,6 +48,6 @@ class Vanishing(Rule):
                 f"{rms[names[0]]:.2g}, while the whole norm is {whole:.3g}. The cause is not "
                 "known.",
                 "look at the starting weights, and in the report for saturated units above it",
-                severity="problem" if self.is_vital(names) else "note",
+                severity="problem" if self.is_vital(names) or self.rate_was_high() else "note",
                 rms=rms[names[0]],
             )
