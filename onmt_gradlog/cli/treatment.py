@@ -16,8 +16,8 @@ from .frameworks import checked, framework_of
 from .trials import temporary_config, trial
 
 _ROUNDS = 3  # A cure may bring a further problem to light.
-_SEARCH_STEPS, _SEARCH_FACTORS = 100, (1 / 3, 1, 3)
-_CLEARLY_LOWER = 0.95  # A short trial favours a high rate, so that must win by this much.
+_SEARCH_STEPS, _SEARCH_FACTORS = 100, (1, 1 / 3, 3)
+_CLEARLY_LOWER = 0.95  # A short trial says little, so the estimate stays unless it loses by this.
 
 
 class Remedy(NamedTuple):

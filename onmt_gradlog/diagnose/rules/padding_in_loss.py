@@ -6,7 +6,7 @@ from ...datatypes.findings import Finding
 from ...errors import DoesNotApply
 from ..facts import Facts
 from ..loop_facts import LabelPadding
-from ..rule import Rule, RunContext
+from ..rule import Rule, RunContext, Trouble
 
 
 class PaddingInLoss(Rule):
@@ -17,6 +17,7 @@ class PaddingInLoss(Rule):
     title = "Padding counts in the loss"
     needs = (LabelPadding,)
     voids_scores = True
+    leads_to = (Trouble.ODD_PAIRS,)  # Beside rows of easy padding, a long line seems a bad one.
     is_from_start = True
 
     SHARE, NOTED = 0.2, 0.02
