@@ -20,6 +20,9 @@ from onmt_gradlog.nmt.preflight import Preflight
 from onmt_gradlog.opennmt.trainer import adopt
 from onmt_gradlog.options import parse_options
 from onmt_gradlog.training.quantities import source_gains
+from onmt_gradlog.training.quantities.first_batches import FirstBatches
+from onmt_gradlog.training.quantities.wiring_check import WiringCheck
+from onmt_gradlog.training.recorder import Recorder
 
 from .peers import PEERS
 from .stopwatch import LOGGER, RNN, Stopwatch, background_seconds, now
@@ -80,7 +83,13 @@ def measure(workload: Workload, model: str, rounds: int, chosen: Collection[str]
             print_profile(name, profiles[name], rounds)
 
     logging.disable(logging.WARNING)
-    with patch.object(Trainer, "train", train):
+    # The checks of a run's first steps happen once, and so are no part of the cost of a step.
+    with (
+        patch.object(Trainer, "train", train),
+        patch.object(Recorder, "wiring", None),
+        patch.object(WiringCheck, "is_due", lambda *_: False),
+        patch.object(FirstBatches, "is_due", lambda *_: False),
+    ):
         onmt.bin.train.train(opt)
 
 
