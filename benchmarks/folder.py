@@ -66,7 +66,7 @@ def measure(workload: Workload, model: str) -> None:
         ["Its `report`", _cost("report", long)],
         [
             "Its `export -format csv`",
-            _cost("export", long, "-format", "csv", "-output", f"{long}.csv"),
+            _cost("export", long, "-format", "csv", "-output", f"{long}.csv", calls=1),
         ],
         ["The `report` of five such runs", _cost("report", *copies, "-output", several)],
     ]
@@ -88,10 +88,10 @@ def long_watch(workload: Workload) -> None:
     publish_table("A long run under watch", FOLDER_HEADER, rows)
 
 
-def _cost(*command: object) -> str:
-    """The median time of three calls, with their imports, and the peak of memory."""
+def _cost(*command: object, calls: int = 3) -> str:
+    """The median time of the calls, with their imports, and the peak of memory."""
     times = []
-    for _ in range(3):
+    for _ in range(calls):
         start = time.perf_counter()
         peak = process.run(*command)["peaks"][0]
         times.append(time.perf_counter() - start)
