@@ -23,7 +23,6 @@ from .line_summary import LineSummary, summarize_lines
 from .wording import fitted
 
 _OURS_THAT_TRAIN = ("gradlog_edits", "gradlog_on_nonfinite")
-_NEVER_SHOWN = ("mean", "std", "zero_fraction", "cosine_prev", "cosine_grad")
 
 
 @dataclass(eq=False)
@@ -119,8 +118,7 @@ class Member:
     def scalars(self, kind: str, stat: str, level: str) -> pd.DataFrame:
         """Steps down, and names across."""
         if (kind, level) not in self._tables:
-            stats = [name for name in DOCUMENTED_KINDS[kind].columns if name not in _NEVER_SHOWN]
-            rows = statistics_of(self.run, kind, stats, level)
+            rows = statistics_of(self.run, kind, DOCUMENTED_KINDS[kind].columns, level)
             self._tables[kind, level] = rows.drop_duplicates(["step", "name"], keep="last")
         rows = self._tables[kind, level].reindex(columns=["step", "name", stat]).dropna()
         table = rows.pivot(index="step", columns="name", values=stat)[rows["name"].unique()]

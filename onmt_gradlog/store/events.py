@@ -48,14 +48,15 @@ class Events:
 
     def __init__(self, first_step: int) -> None:
         # This tells TensorBoard to drop what earlier launches wrote from `first_step` on.
-        start = Event(step=first_step, session_log=SessionLog(status=SessionLog.START))
-        self._opening = [Event(file_version="brain.Event:2"), start]
-        for event in self._opening:
-            event.wall_time = time.time()
+        start, now = SessionLog(status=SessionLog.START), time.time()
+        self._opening = [
+            Event(file_version="brain.Event:2", wall_time=now),
+            Event(step=first_step, session_log=start, wall_time=now),
+        ]
         self._times: dict[int, float] = {}
         self._waiting: dict[int, list[Callable[[Summary], None]]] = defaultdict(list)
         self._samples: Counter[str] = Counter()
-        self._stretches: dict[str, int] = {}  # By kind, the latest that has a point of parameters.
+        self._stretches: dict[str, int] = {}  # By kind: which ten steps held its latest sample.
 
     def take(self) -> bytes:
         """The records of all that was added since the last call."""

@@ -68,7 +68,8 @@ class Encoder:
         if number is None:
             if len(self._numbers) == _MOST_KNOWN_LAYOUTS:
                 self._numbers.clear()
-            number = self._numbers[key] = self._count = self._count + 1
+            self._count += 1
+            number = self._numbers[key] = self._count
             by_stat = dict(zip(stats, map("".join, np.take(_MARKS, marks).tolist()), strict=True))
             layout = Layout(values.dtype.str, list(map(list, measurement.rows)), by_stat)
             definition = json.dumps(layout._asdict(), separators=(",", ":"))

@@ -159,11 +159,8 @@ class RunWriter:
                 measurement = measurement.without("parameter", "slice")
             self._samples_since_full[kind.name] += 1
         if measurement.rows:
-            name, row = (
-                statistics_files.name_of(kind.name),
-                self._statistics.encode(step, measurement),
-            )
-            self._append_to(name, statistics_files.COLUMNS, row)
+            row = self._statistics.encode(step, measurement)
+            self._append_to(statistics_files.name_of(kind.name), statistics_files.COLUMNS, row)
             self._events.add_curves(step, measurement)
 
     def _write_lines(self, step: int, lines: Lines) -> None:

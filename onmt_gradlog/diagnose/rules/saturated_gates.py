@@ -64,10 +64,8 @@ class SaturatedGates(Rule):
                 f"{shares[name]:.0%}, so the updates have done this."
             )
             if self.rate_was_high():
-                summary, cure = (
-                    f"The learning rate is too high: the {effect}",
-                    self.advice.lower_rate(),
-                )
+                summary = f"The learning rate is too high: the {effect}"
+                cure = self.advice.lower_rate()
                 since, severity = self._first_step, "problem"
         elif self.run.is_training and self._first_step == 1 and self.run.progress.is_poor:
             cure, severity = self.advice.smaller_weights(), "problem"
