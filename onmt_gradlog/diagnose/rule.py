@@ -163,7 +163,7 @@ class Rule:
         return has_word_vectors or self.run.share_of(parameters) >= self.VITAL_SHARE
 
     def rate_was_high(self) -> bool:
-        """Healthy models show odd inner states for a while. Only with this do those convict it."""
+        """Healthy models have odd inner states at times. We blame those only on a high rate."""
         return self.run.highest_rate >= self.HIGH_RATE * self.advice.usual_rate()
 
     def persisting(self, suspects: Iterable[str]) -> list[str]:

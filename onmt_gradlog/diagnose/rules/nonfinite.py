@@ -63,8 +63,8 @@ class NonFinite(Rule):
             cause = "first in the loss" if name == "loss" else f"first in {name}"
             cure = Cure("manual", self._cure(event.fault, evidence))
             if (growth := self._growth()) > self.GROWTH and not event.fault.edits:
-                cause = "after steps that grew out of bounds, so the learning rate is too high"
-                facts.append(f"The gradient norm had grown {growth:.2g} times over, step by step.")
+                cause = "after the gradient had kept growing, so the learning rate is too high"
+                facts.append(f"In two steps, the gradient norm grew by a factor of {growth:.2g}.")
                 cure = self.advice.resuming_before(self._recent[0].step, self.advice.lower_rate())
             listing = names.batch_listing(evidence.batch)
             if evidence.suspects and not _are_most(evidence):
