@@ -18,12 +18,16 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from .turns import taking_turns
 from .workload import OURS, Workload
 
 
+def command(*arguments: object) -> list[str]:
+    return [sys.executable, "-m", "benchmarks.process", *map(str, arguments)]
+
+
 def run(*arguments: object) -> dict[str, Any]:
-    command = [sys.executable, "-m", "benchmarks.process", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run(command(*arguments), capture_output=True, text=True)
     if done.returncode or "stopped recording" in done.stderr:
         sys.exit(done.stderr)
     return dict(json.loads(done.stdout.splitlines()[-1]))
@@ -55,13 +59,14 @@ def _timed(case: str, action: Callable[[], object]) -> dict[str, Any]:
         from onmt_gradlog.measure.statistics import summarize
 
         summarize([torch.ones(1)])
-    loaded, cpu_before = time.perf_counter(), time.process_time()
+    kernel_load = time.perf_counter() - start
     stopwatch = Stopwatch(time.process_time)
-    with stopwatch.running() if case == "profiled" else nullcontext():
+    with taking_turns() as waits, stopwatch.running() if case == "profiled" else nullcontext():
+        start, cpu_before = time.perf_counter(), time.process_time()
         action()
     return {
-        "kernel_load": loaded - start,
-        "wall": time.perf_counter() - loaded,
+        "kernel_load": kernel_load,
+        "wall": time.perf_counter() - start - sum(waits),
         "cpu": time.process_time() - cpu_before,
         "seconds": stopwatch.seconds,
         "profile": stopwatch.by_function,

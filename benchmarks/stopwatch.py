@@ -65,6 +65,7 @@ def _passes_on(frame: FrameType) -> bool:
 class Stopwatch:
     def __init__(self, clock: Callable[[], float] = now) -> None:
         self._clock = clock
+        self._is_ticking = False
         self.seconds: dict[str, float] = dict.fromkeys((LOGGER, RNN, TRAINER), 0.0)
         self.by_function: Counter[str] = Counter()  # The loggers', in microseconds.
 
@@ -80,6 +81,12 @@ class Stopwatch:
             signal.signal(signal.SIGALRM, earlier)
 
     def _tick(self, number: int, frame: FrameType | None) -> None:
+        if not self._is_ticking:  # Reading a source file can take longer than the interval.
+            self._is_ticking = True
+            self._attribute(frame)
+            self._is_ticking = False
+
+    def _attribute(self, frame: FrameType | None) -> None:
         # At a function's very start, the time is its caller's: a hook is not the backward pass.
         if frame and (frame.f_lasti < 0 or frame.f_code.co_code[frame.f_lasti] == _RESUME):
             frame = frame.f_back
