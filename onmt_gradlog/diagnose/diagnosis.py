@@ -1,7 +1,6 @@
 """The one path from facts to findings and outcomes, whatever is being judged."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
-from functools import partial
+from collections.abc import Collection, Iterable, Mapping
 
 from ..datatypes.findings import Check, Checks, Finding
 from ..datatypes.rows import StepRow
@@ -27,12 +26,9 @@ class Diagnosis:
         self._ignored = ignored
         self._boundary = boundary or NoBoundary()
         self._rules = [rule(run) for rule in RULES if rule.name not in ignored]
-        self._with_memory = [r for r in self._rules if type(r).remember is not Rule.remember]
-        self._with_wishes = [r for r in self._rules if type(r).wants is not Rule.wants]
-        self._planning = [r for r in self._rules if type(r).wants_next is not Rule.wants_next]
         self._missing: dict[FactName, Missing] = {}
         self._known: set[FactName] = set()
-        self._rules_by_facts: dict[frozenset[FactName], list[tuple[Rule, bool]]] = {}
+        self._arrange_rules()
 
     def resume(self, findings: Iterable[Finding], steps: Iterable[StepRow]) -> None:
         """Takes the findings and the healthy steps of the launches that this one continues."""
@@ -43,35 +39,47 @@ class Diagnosis:
                 rule.remember(row)
 
     def wants(self, fact: FactName, row: StepRow) -> bool:
-        answers: list[bool] = []
+        is_wanted = False
         for rule in self._with_wishes:
-            self._attempt(rule, lambda rule: answers.append(rule.wants(fact, row)), is_last=False)
-        return any(answers)
+            try:
+                is_wanted |= rule.wants(fact, row)
+            except Exception as error:
+                self._failed(rule, error)
+        return is_wanted
 
     def wants_next(self, fact: FactName) -> bool:
         return any(rule.wants_next(fact) for rule in self._planning)
 
     def judge(self, step: int, found: Iterable[object]) -> list[Finding]:
         """Returns the findings that are new."""
-        facts, new = Facts(step, found), list[Finding]()
+        facts = Facts(step, found)
         known = frozenset(facts.by_name)
         self._missing |= facts.missing
-        self._known.update(known)
+        self._known |= known
         self.run.add(facts)
         if row := facts.get(StepRow):
             for rule in self._with_memory:
-                self._attempt(rule, lambda rule: rule.remember(row), is_last=False)
+                try:
+                    rule.remember(row)
+                except Exception as error:
+                    self._failed(rule, error)
 
-        def apply(rule: Rule) -> None:
-            for finding in filter(partial(self._is_new, rule), rule.judge(facts)):
-                self.run.findings.setdefault(rule.name, []).append(finding)
-                new.append(finding)
-
+        new: list[Finding] = []
+        findings = self.run.findings
         for rule, has_needs in self._rules_for(known):
-            has_fired = rule.name in self.run.findings and self.run.problem(rule.name)
-            if not (has_fired and rule.repeats == "never"):
-                rule.samples += has_needs
-                self._attempt(rule, apply)
+            if rule.name in findings and rule.repeats == "never" and self.run.problem(rule.name):
+                continue
+            rule.samples += has_needs
+            try:
+                for finding in rule.judge(facts):
+                    if self._is_new(rule, finding):
+                        findings.setdefault(rule.name, []).append(finding)
+                        new.append(finding)
+            except Exception as error:
+                self._failed(rule, error)
+            else:
+                if self._boundary.errors:
+                    self._boundary.succeeded(_work_of(rule))
         return new
 
     def checks(self, unreported: Iterable[Missing] = ()) -> Checks:
@@ -84,10 +92,19 @@ class Diagnosis:
         words = "" if "not_learning" in self._ignored else not_learnt(self.run)
         return Checks([by_name[rule.name] for rule in RULES], words)
 
+    def _arrange_rules(self) -> None:
+        """Sorts the rules that we have not given up on, so that a step asks only those it needs."""
+        rules = [rule for rule in self._rules if _work_of(rule) not in self._boundary.given_up]
+        self._working = rules
+        self._with_memory = [rule for rule in rules if type(rule).remember is not Rule.remember]
+        self._with_wishes = [rule for rule in rules if type(rule).wants is not Rule.wants]
+        self._planning = [rule for rule in rules if type(rule).wants_next is not Rule.wants_next]
+        self._rules_by_facts: dict[frozenset[FactName], list[tuple[Rule, bool]]] = {}
+
     def _rules_for(self, known: frozenset[FactName]) -> list[tuple[Rule, bool]]:
         """Those that judge these facts, and whether each has its needs. Most steps are alike."""
         if known not in self._rules_by_facts:
-            pairs = ((r, bool(r.needs) and known.issuperset(r.needs)) for r in self._rules)
+            pairs = ((r, bool(r.needs) and known.issuperset(r.needs)) for r in self._working)
             self._rules_by_facts[known] = [
                 (rule, has_needs)
                 for rule, has_needs in pairs
@@ -120,8 +137,9 @@ class Diagnosis:
             earlier = [one for one in earlier if one.name == finding.name]
         return rule.repeats == "by step" or all(one.severity != finding.severity for one in earlier)
 
-    def _attempt(self, rule: Rule, action: Callable[[Rule], object], is_last: bool = True) -> None:
-        self._boundary.attempt(_work_of(rule), partial(action, rule), is_last)
+    def _failed(self, rule: Rule, error: Exception) -> None:
+        self._boundary.failed(_work_of(rule), error)
+        self._arrange_rules()
 
 
 def _work_of(rule: Rule) -> str:

@@ -51,7 +51,7 @@ class Facts:
         return cast(T, self.by_name[needed])
 
     def get(self, wanted: type[T]) -> T | None:
-        return cast(T | None, self.by_name.get(wanted))
+        return cast("T | None", self.by_name.get(wanted))
 
     def values(self, kind: Kind, stat: str, level: str) -> dict[str, float]:
         """One statistic by name. It is empty if that kind was not sampled."""

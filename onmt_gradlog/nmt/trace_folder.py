@@ -105,7 +105,8 @@ def _write_step(
     selected = SelectedParameters(parameters, options)
     setup = Setup(options, parameters, selected, Schedule(options, loaded.step))
     measuring = Measuring(destination, boundary)
-    measuring.quantities += [_TracedSentences(setup, tracer, advance), Gradients(setup)]
+    measuring.add(_TracedSentences(setup, tracer, advance))
+    measuring.add(Gradients(setup))
     judging = Judging(loaded.trainer, measuring, destination, boundary)
     judging.describe(parameters)
     judging.start()

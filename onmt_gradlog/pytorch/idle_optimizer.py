@@ -50,8 +50,9 @@ class OptimizerUse:
 
     def on_step(self) -> None:
         self._has_stepped, self._losses_since_step = True, 0
-        self._companions.update(self._rivals)
-        self._rivals.clear()
+        if self._rivals:
+            self._companions.update(self._rivals)
+            self._rivals.clear()
 
     def on_loss(self) -> None:
         self._losses_since_step += 1

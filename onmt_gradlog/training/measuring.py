@@ -8,7 +8,8 @@ Bulky outputs, such as whole tensors and states, are written as soon as they are
 they need no copy. One failure boundary covers all three stages.
 """
 
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial, reduce
 
@@ -22,6 +23,9 @@ from .destination import Destination
 from .quantity import LocalSummary, Outputs, Quantity, StepContext
 from .schedule import Due
 
+Event = Callable[[Quantity, StepContext], Outputs]
+_BULKY = WholeTensors | SentenceStates  # The rules do not see these, which would fill memory.
+
 
 class Measuring:
     """Holds the quantities of a run, and knows which are still at work on the present step."""
@@ -29,6 +33,8 @@ class Measuring:
     def __init__(self, destination: Destination, boundary: FailureBoundary) -> None:
         self.quantities: list[Quantity] = []
         self.switched_off: list[Quantity] = []
+        # By the name of a method of `Quantity`, those that override it. Most need only one or two.
+        self._listeners: dict[str, list[Quantity]] = defaultdict(list)
         self._have_run: set[Quantity] = set()
         self._destination = destination
         self._boundary = boundary
@@ -36,14 +42,21 @@ class Measuring:
         self._unhooked: set[Quantity] = set()  # Their hooks failed, so they sit this step out.
         self._measurements: list[tuple[Quantity, Measurement]] = []
 
+    def add(self, quantity: Quantity) -> None:
+        self.quantities.append(quantity)
+        for name, method in vars(Quantity).items():
+            if callable(method) and getattr(type(quantity), name) is not method:
+                self._listeners[name].append(quantity)
+
     def hook_forward(self, step: int, due: Due, hooks: ExitStack) -> None:
-        for quantity in self._due(step, due):
+        for quantity in self._due(self._listeners["hook_forward"], step, due):
             hook = partial(quantity.hook_forward, hooks)
             if not self._boundary.attempt(quantity.name, hook, is_last=False):
                 self._unhooked.add(quantity)
 
     def begin(self, step: StepContext) -> None:
-        self._at_work, self._measurements = self._due(step.row.step, step.due), []
+        self._at_work = self._due(self.quantities, step.row.step, step.due)
+        self._measurements = []
         self._unhooked.clear()
 
     def drop_sample(self, step: StepContext) -> None:
@@ -54,15 +67,15 @@ class Measuring:
             quantity.drop_sample()
         self._at_work = [q for q in self._at_work if q.is_due(step.row.step, step.due)]
 
-    def emit(self, event: Callable[[Quantity, StepContext], Outputs], step: StepContext) -> None:
+    def emit(self, event: Event, step: StepContext) -> None:
         """Calls that method of each quantity. One that fails gets no more events of this step."""
-        for quantity in list(self._at_work):
-            method = getattr(quantity, event.__name__)
-            if method.__func__ is event:  # Most have no use for most events.
-                continue
-            work = partial(self._take, quantity, method, step)
-            if not self._boundary.attempt(quantity.name, work, is_last=False):
-                self._at_work.remove(quantity)
+        for quantity in self._listeners[event.__name__]:
+            if quantity in self._at_work:
+                try:
+                    for output in getattr(quantity, event.__name__)(step):
+                        self._take(quantity, output, step)
+                except Exception as error:
+                    self._failed(quantity, error)
 
     def finish(self, step: StepContext, ranks: Ranks, is_sharded: bool) -> None:
         """The second and third stages."""
@@ -72,11 +85,13 @@ class Measuring:
         # Only now, since one quantity may add a column to another's measurement.
         for quantity, measurement in self._measurements:
             if quantity in self._at_work:
-                write = partial(self._write, step, measurement)
-                if not self._boundary.attempt(quantity.name, write, is_last=False):
-                    self._at_work.remove(quantity)
-        for quantity in self._at_work:
-            self._boundary.succeeded(quantity.name)
+                try:
+                    self._write(step, measurement)
+                except Exception as error:
+                    self._failed(quantity, error)
+        if self._boundary.errors:
+            for quantity in self._at_work:
+                self._boundary.succeeded(quantity.name)
         if step.is_healthy:
             self._have_run.update(self._at_work)
 
@@ -93,25 +108,28 @@ class Measuring:
             yield from (Missing(kind.name, reason, applies) for kind in quantity.kinds)
             yield from (Missing(fact, reason, applies) for fact in quantity.facts)
 
-    def _due(self, step: int, due: Due) -> list[Quantity]:
+    def _due(self, quantities: Iterable[Quantity], step: int, due: Due) -> list[Quantity]:
+        if not self._destination.is_recording:
+            quantities = [quantity for quantity in quantities if quantity.needs_every_rank]
+        given_up = self._boundary.given_up
         return [
             quantity
-            for quantity in self.quantities
-            if self._destination.is_recording or quantity.needs_every_rank
-            if quantity.name not in self._boundary.given_up and quantity not in self._unhooked
+            for quantity in quantities
             if quantity.is_due(step, due)
+            if quantity.name not in given_up and quantity not in self._unhooked
         ]
 
-    def _take(
-        self, quantity: Quantity, event: Callable[[StepContext], Outputs], step: StepContext
-    ) -> None:
-        for output in event(step):
-            if isinstance(output, Measurement):
-                self._measurements.append((quantity, output))
-            else:
-                self._write(step, output)
-            if not isinstance(output, WholeTensors | SentenceStates):  # These would fill memory.
-                step.observations.append(output)
+    def _take(self, quantity: Quantity, output: object, step: StepContext) -> None:
+        if isinstance(output, Measurement):
+            self._measurements.append((quantity, output))
+        elif not isinstance(output, Missing):
+            self._write(step, output)
+        if not isinstance(output, _BULKY):
+            step.observations.append(output)
+
+    def _failed(self, quantity: Quantity, error: Exception) -> None:
+        self._at_work.remove(quantity)
+        self._boundary.failed(quantity.name, error)
 
     def _write(self, step: StepContext, output: object) -> None:
         self._destination.write(lambda writer: writer.write(step.row.step, output))

@@ -135,7 +135,9 @@ class Quantity:
         return True
 
     def is_due(self, step: int, due: Due) -> bool:
-        return not self.intervals or any(getattr(due, name) for name in self.intervals)
+        if not self.intervals:
+            return True
+        return any(due) and any(getattr(due, name) for name in self.intervals)
 
     def size(self) -> Mapping[Interval, int] | None:
         """The bytes that it writes when each interval fires, or None until it can tell."""

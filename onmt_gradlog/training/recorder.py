@@ -118,7 +118,7 @@ class Recorder:
     def add(self, quantity: Quantity) -> None:
         """Records a quantity too, if its switch is on. An adapter adds those that only it has."""
         if quantity.switch is None or getattr(self.options, quantity.switch):
-            self._measuring.quantities.append(quantity)
+            self._measuring.add(quantity)
         else:
             self._measuring.switched_off.append(quantity)
 

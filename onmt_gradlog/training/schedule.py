@@ -1,6 +1,7 @@
 """Which steps are sampled."""
 
 from collections.abc import Collection
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from ..options import Options
@@ -51,14 +52,16 @@ class Schedule:
             "states": (options.gradlog_state_every or 0) if options.log_hidden_states else 0,
         }
         self._moved: dict[int, Due] = {}  # For the steps that take the samples of others.
+        self._planned = lru_cache(maxsize=2)(self._plan)  # Each step is asked about several times.
 
     def due(self, step: int) -> Due:
         options = self._options
         if not options.gradlog_start <= step <= (options.gradlog_stop or step):
             return Due()
-        if step in self._moved:
-            return self._moved[step]
-        return Due(*(self._fires(name, length, step) for name, length in self._lengths.items()))
+        return self._moved.get(step) or self._planned(step)
+
+    def _plan(self, step: int) -> Due:
+        return Due(*[self._fires(name, length, step) for name, length in self._lengths.items()])
 
     def _fires(self, interval: str, length: int, step: int) -> bool:
         if not length or step == self.first_step:

@@ -29,7 +29,7 @@ class FailureBoundary:
         except Exception as error:
             self.failed(what, error)
             return False
-        if is_last:
+        if is_last and what in self.errors:
             self.succeeded(what)
         return True
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from statistics import median
 
@@ -42,7 +42,8 @@ class Diverging(Rule):
         super().__init__(run)
         self._losses: deque[float] = deque(maxlen=self.PATIENCE)
         self._window: list[float] = []  # The latest losses, from the lowest to the highest.
-        self._start = self._level = self._rate = self._noise = math.nan
+        self._start = self._level = self._rate = math.nan
+        self._losses_at_best: Sequence[float] = ()
         self._best = Checkup(0, math.inf, math.inf, math.nan)
 
     def remember(self, row: StepRow) -> None:
@@ -59,8 +60,7 @@ class Diverging(Rule):
             self._start = min(self._window[-1], self.BATCH_SPREAD * self._losses[0])
         if self._level < self._best.value:
             self._best = Checkup(row.step, self._level, self._level, row.learning_rate)
-            changes = sorted(abs(after - before) for before, after in pairwise(self._losses))
-            self._noise = changes[len(changes) * 3 // 4]
+            self._losses_at_best = tuple(self._losses)
 
     def require_evidence(self) -> None:
         if self.run.moving_target:
@@ -86,12 +86,16 @@ class Diverging(Rule):
 
         And a healthy run may have a bad stretch, from which it comes back.
         """
-        rise = self._level - self._best.value
-        has_doubled = 0 < self.FACTOR * self._best.value < self._level
-        is_real = rise > self.NOISE_FACTOR * self._noise and not self.run.lines.is_slight_rise(rise)
-        lasts = self.persists(has_doubled and is_real and self._level > self._start / 2)
+        has_doubled = 0 < self.FACTOR * self._best.value < self._level and self._is_rise_real()
+        lasts = self.persists(has_doubled and self._level > self._start / 2)
         # With tiny batches, a few hard ones in a row can lift the median. But not nearly all.
-        return lasts or (has_doubled and is_real and self._window[1] > self._start)
+        return lasts or (has_doubled and self._window[1] > self._start)
+
+    def _is_rise_real(self) -> bool:
+        rise = self._level - self._best.value
+        changes = sorted(abs(after - before) for before, after in pairwise(self._losses_at_best))
+        noise = changes[len(changes) * 3 // 4]
+        return rise > self.NOISE_FACTOR * noise and not self.run.lines.is_slight_rise(rise)
 
     def _of_validations(self, step: int) -> Iterator[Finding]:
         for trend in () if self.run.moving_target else self.run.validations.trends():

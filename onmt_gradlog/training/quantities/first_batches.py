@@ -77,6 +77,7 @@ class FirstBatches(Quantity):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._steps = 0
+        self._is_wanted = True  # After the first steps.
         self._pass, self._trap = _Pass(), ErrorTrap()
         self._last_owner: weakref.ref[Tensor] | None = None
         self._names: dict[nn.Module, str] = {}
@@ -84,7 +85,12 @@ class FirstBatches(Quantity):
         self._until_gradients = ExitStack()
 
     def is_due(self, step: int, due: Due) -> bool:
-        return self._steps < _STEPS or self.setup.is_wanted_next(ClassLabels)
+        return self._steps < _STEPS or self._wants_more()
+
+    def _wants_more(self) -> bool:
+        """A rule that has seen enough gets no new labels, and so never changes its mind."""
+        self._is_wanted = self._is_wanted and self.setup.is_wanted_next(ClassLabels)
+        return self._is_wanted
 
     def hook_forward(self, hooks: ExitStack) -> None:
         if self.setup.why_no_hooks:
