@@ -5,7 +5,7 @@ This deals the work out to threads, and `cpu_loops` does it.
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -15,10 +15,10 @@ from numpy import ndarray
 from torch import Tensor
 
 from . import cpu_loops
-from .cpu_loops import COPY, NORM, READ, SUBTRACT, SUBTRACT_AND_KEEP
-from .summaries import CODES, NOTHING, Summaries
+from .cpu_loops import COPY, NORM, READ, SUBTRACT, SUBTRACT_AND_KEEP, Joined
+from .summaries import CODES, NONFINITE, NOTHING, Norms, Summaries
 
-__all__ = ["COPY", "NORM", "READ", "SUBTRACT", "SUBTRACT_AND_KEEP", "summarize"]
+__all__ = ["COPY", "READ", "SUBTRACT", "SUBTRACT_AND_KEEP", "norms", "summarize"]
 
 _JOB = 1 << 19  # Values that one thread takes at a time.
 
@@ -42,8 +42,33 @@ def summarize(
 
     `parts` says, for each source, into how many equal parts to cut it for `part_norms`, or 0.
     """
+    counts = np.zeros((len(sources), CODES if bins else 0), np.int64)
+    table, _, part_norms = _run(sources, mode, counts, copies, parts)
+    return Summaries(table, counts if bins else None, part_norms if len(part_norms) else None)
+
+
+def norms(sources: Sequence[Tensor]) -> Norms:
+    table, values, _ = _run(sources, NORM, np.zeros((len(sources), 0), np.int64), (), ())
+    return Norms(values, table[:, NONFINITE])
+
+
+def _run(
+    sources: Sequence[Tensor],
+    mode: int,
+    counts: ndarray,
+    copies: Sequence[Tensor],
+    parts: Sequence[int],
+) -> Joined:
+    plan = _plan(tuple(map(Tensor.numel, sources)), tuple(parts))
+    addresses = np.fromiter(map(Tensor.data_ptr, [*sources, *(copies or sources)]), np.int64)
+    rows = np.empty((len(plan.jobs), len(NOTHING)))
+    taken = np.zeros(1, np.int64)
+    take_jobs = functools.partial(
+        cpu_loops.take_jobs, plan.jobs, taken, addresses, mode, rows, counts
+    )
     try:
-        return _summarize(sources, bins, mode, copies, parts)
+        _share(take_jobs, plan.threads_worth)
+        return cpu_loops.join(plan.jobs, rows, len(sources), plan.parts)
     except SystemError as error:
         # Numba wraps whatever a signal handler raises, as on Ctrl-C, and at times more than once.
         cause: BaseException | None = error
@@ -54,28 +79,17 @@ def summarize(
         raise
 
 
-def _summarize(
-    sources: Sequence[Tensor], bins: bool, mode: int, copies: Sequence[Tensor], parts: Sequence[int]
-) -> Summaries:
-    plan = _plan(tuple(map(Tensor.numel, sources)), tuple(parts))
-    addresses = np.array(list(map(Tensor.data_ptr, [*sources, *(copies or sources)])))
-    rows = np.empty((len(plan.jobs), len(NOTHING)))
-    counts = np.zeros((len(sources), CODES if bins else 0), np.int64)
-    work = plan.jobs, np.zeros(1, np.int64), addresses, mode, rows, counts
-
+def _share(take_jobs: Callable[[], None], threads_worth: int) -> None:
     threads = torch.get_num_threads()
     helpers = [
-        _helpers(threads - 1).submit(cpu_loops.take_jobs, *work)
-        for _ in range(min(threads, plan.threads_worth) - 1)
+        _helpers(threads - 1).submit(take_jobs) for _ in range(min(threads, threads_worth) - 1)
     ]
     try:
-        cpu_loops.take_jobs(*work)
+        take_jobs()
     finally:  # They hold bare addresses, so none may outlast its tensors.
         for helper in helpers:
             if not helper.cancel():
                 helper.result()
-    table, part_norms = cpu_loops.join(plan.jobs, rows, len(sources), plan.parts)
-    return Summaries(table, counts if bins else None, part_norms if plan.parts else None)
 
 
 @functools.lru_cache(maxsize=16)

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     Intrinsic = tuple[Signature, Callable[..., ir.Value | None]]
 
 _Result = TypeVar("_Result")
+# The tensors' summaries, their norms, and the norms of their parts.
+Joined = tuple[ndarray, ndarray, ndarray]
 
 # What is measured: the source's norm alone; the source; the source, as it is copied; the source
 # less the copy; and that difference, as it replaces the copy.
@@ -115,9 +117,9 @@ def take_jobs(
 
 
 @_compiled
-def join(jobs: ndarray, rows: ndarray, tensors: int, parts: int) -> tuple[ndarray, ndarray]:
-    """Each tensor's summary and each part's norm, in one order however the jobs were dealt."""
-    table, squares = np.empty((tensors, len(NOTHING))), np.zeros(parts)
+def join(jobs: ndarray, rows: ndarray, tensors: int, parts: int) -> Joined:
+    """Adds up in one order, however the jobs were dealt."""
+    table, norms, squares = np.empty((tensors, len(NOTHING))), np.empty(tensors), np.zeros(parts)
     for tensor in range(tensors):
         _clear(table[tensor])
     for job in range(len(jobs)):
@@ -127,10 +129,12 @@ def join(jobs: ndarray, rows: ndarray, tensors: int, parts: int) -> tuple[ndarra
         if part >= 0:
             squares[part] += row[SPREAD] + row[COUNT] * row[MEAN] ** 2
     for tensor in range(tensors):
-        table[tensor, SPREAD] = math.sqrt(max(table[tensor, SPREAD], 0.0))
+        whole = table[tensor]
+        whole[SPREAD] = math.sqrt(max(whole[SPREAD], 0.0))
+        norms[tensor] = math.hypot(whole[SPREAD], math.sqrt(whole[COUNT]) * whole[MEAN])
     for part in range(parts):
         squares[part] = math.sqrt(max(squares[part], 0.0))
-    return table, squares
+    return table, norms, squares
 
 
 @_compiled

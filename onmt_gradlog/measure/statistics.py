@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
@@ -56,7 +57,7 @@ def summarize(
         for tensor, count in zip(tensors, parts, strict=True):
             if count:
                 chunks += dense([tensor])[0].chunk(count)
-        return summarize(tensors, bins, fused)._replace(part_norms=norms(chunks).values)
+        return replace(summarize(tensors, bins, fused), part_norms=norms(chunks).values)
     if not tensors:
         return Summaries.empty(0, bins)
     vectors, omitted = zip(*map(stored_values, tensors), strict=True)
@@ -76,7 +77,7 @@ def summarize(
 def norms(tensors: Sequence[Tensor]) -> Norms:
     """One read of each tensor. A finite sum of squares also proves every value finite."""
     if kernel := _kernel_for(tensors):
-        return kernel.summarize(tensors, False, kernel.NORM).norms
+        return kernel.norms(tensors)
     if all(tensor.is_cpu for tensor in tensors):
         return summarize(tensors).norms
     vectors = [stored_values(tensor)[0] for tensor in tensors]

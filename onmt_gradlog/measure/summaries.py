@@ -1,6 +1,8 @@
 """Exact statistics of many things at once, in a form that can be joined without the values."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -30,7 +32,8 @@ class Norms(NamedTuple):
         return float(np.hypot.reduce(self.values, initial=0.0))
 
 
-class Summaries(NamedTuple):
+@dataclass(frozen=True)
+class Summaries:
     """A row of sums for each of several tensors, from which all its statistics follow."""
 
     table: ndarray  # (things, 7), in float64.
@@ -47,7 +50,7 @@ class Summaries(NamedTuple):
         bins = [part.bins for part in parts if part.bins is not None]
         return cls(np.vstack([part.table for part in parts]), np.vstack(bins) if bins else None)
 
-    @property
+    @cached_property
     def norms(self) -> Norms:
         table = self.table
         level = np.sqrt(table[:, COUNT]) * table[:, MEAN]
@@ -72,7 +75,7 @@ class Summaries(NamedTuple):
         divisor = np.maximum(count, 1)
         std, zero_fraction = spread / np.sqrt(divisor), zeros / divisor
         stats = np.array([self.norms.values, mean, std, low, high, zero_fraction, nonfinite])
-        if not count.all():
+        if np.count_nonzero(count) < len(count):
             stats[:-1, count == 0] = np.nan
         return stats + 0.0  # The sum turns -0.0 into 0.0.
 

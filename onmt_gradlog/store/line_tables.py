@@ -50,7 +50,9 @@ def encode(step: int, lines: Lines) -> bytes:
     with np.errstate(over="ignore"):
         columns = zip((numbers, places, lines.tokens, lines.losses), _TYPES, strict=True)
         packed = b"".join(np.asarray(values, dtype).tobytes() for values, dtype in columns)
-    cell = base64.b64encode(zlib.compress(packed, 1))
+    # Clearing zlib's usual tables would take far longer than packing so few bytes.
+    packer = zlib.compressobj(level=1, wbits=9, memLevel=2)
+    cell = base64.b64encode(packer.compress(packed) + packer.flush())
     return b"%d\t%s\t%s\n" % (step, json.dumps(list(corpora)).encode(), cell)
 
 

@@ -46,8 +46,8 @@ def norms_of_all_shards(of_this_rank: Sequence[Norms], ranks: Ranks) -> list[Nor
 
 def bad_values(tensors: Mapping[str, Tensor], found: Norms | None = None) -> dict[str, int]:
     """The tensors that have NaN or infinite values, with the count of those."""
-    counts = (found or checked_norms(tensors)).nonfinite
-    if not counts.any():
+    counts = (found or checked_norms(tensors)).nonfinite.tolist()
+    if not any(counts):
         return {}
     return {name: int(count) for name, count in zip(tensors, counts, strict=True) if count}
 

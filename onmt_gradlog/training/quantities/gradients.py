@@ -1,6 +1,7 @@
 """`grad` and `applied_grad`: the gradient before and after edits and clipping."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -85,7 +86,7 @@ class Gradients(Quantity):
         tensors = list(step.gradients.values())
         if self.setup.parameters.is_sharded and any(gates):
             of_gates = norms(list(self._gates_of_shards(step, gates))).values
-            summaries = summarize(tensors, step.due.histograms)._replace(part_norms=of_gates)
+            summaries = replace(summarize(tensors, step.due.histograms), part_norms=of_gates)
         else:
             summaries = summarize(tensors, step.due.histograms, parts=gates)
         step.summaries[GRAD.name] = summaries

@@ -37,7 +37,7 @@ class RankCheck(Quantity):
 
     def measurements(self, step: StepContext) -> Outputs:
         names = list(self.setup.parameters.optimized)
-        by_rank = [of_rank.get(_KEY, ()) for of_rank in step.of_ranks]
+        by_rank = [np.asarray(of_rank.get(_KEY, ())) for of_rank in step.of_ranks]
         if not by_rank or any(len(norms) != len(names) for norms in by_rank):
             return  # The ranks hold different parts of a model.
         norms = np.array(by_rank)
