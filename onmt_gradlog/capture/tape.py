@@ -1,5 +1,7 @@
 """Copies of the first few sentences of tensors in a running pass, and of their gradients."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 

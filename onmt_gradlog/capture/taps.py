@@ -6,6 +6,9 @@ the CPU the result and the random stream are bit-identical. cuDNN keeps its own 
 so there this pass draws other masks than the whole module would.
 """
 
+from __future__ import annotations
+
+import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, cast
@@ -27,6 +30,10 @@ _KERNELS: Sequence[Callable[..., Sequence[Tensor]]] = (
     torch.rnn_tanh,
     torch.rnn_relu,
 )
+
+# cuDNN notes that one layer's weights are not a whole buffer, and copies them. The filter is set
+# only once, since each change of the filters makes Python repeat the program's own warnings.
+warnings.filterwarnings("ignore", "RNN module weights are not part of", module=re.escape(__name__))
 
 
 def tapped_forward(
@@ -112,10 +119,7 @@ class _LayerByLayer(TorchFunctionMode):
                 # cuDNN keeps all the layers in one buffer. Given views of it, it would read the
                 # next layer's weights as this layer's biases.
                 weights = [weight.clone() for weight in weights]
-            with warnings.catch_warnings():
-                # cuDNN notes that one layer's weights are not a whole buffer, and copies them.
-                warnings.filterwarnings("ignore", "RNN module weights are not part of")
-                return func(data, *sizes, start if len(start) > 1 else start[0], weights, *after)
+            return func(data, *sizes, start if len(start) > 1 else start[0], weights, *after)
 
         # The kernel works time-first, and dropout masks follow the memory layout.
         data = data.transpose(0, 1) if batch_first else data

@@ -1,5 +1,7 @@
 """Lets our code run inside the trainer's own forward and backward passes without raising there."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import ParamSpec, TypeVar

@@ -1,6 +1,7 @@
 """Whatever a model does in its `forward`, its run ends as it does without us, bit for bit."""
 
 import random
+import warnings
 
 import pytest
 import torch
@@ -140,3 +141,25 @@ def test_a_replica_for_data_parallel_runs_as_itself(options):
         watcher.log_batch(ids=range(len(X)))
         assert "forward" in vars(model)
         assert model._replicate_for_data_parallel().forward.__self__ is not model
+
+
+def test_a_warning_that_python_shows_once_is_not_repeated(tmp_path):
+    """Python forgets which warnings it has shown whenever anyone touches the filters."""
+    model = nn.LSTM(4, 4, 2)
+    optimizer = sgd(model)
+    options = {"log_all": True, "gradlog_state_every": 1, "gradlog_dir": tmp_path}
+
+    def step():
+        warnings.warn("the program's own", FutureWarning, stacklevel=1)
+        optimizer.zero_grad()
+        model(X[:, None])[0].square().mean().backward()
+        optimizer.step()
+
+    with watch(model, optimizer, **options), warnings.catch_warnings(record=True) as shown:
+        step()  # Its imports may add filters.
+        warnings.simplefilter("default")
+        shown.clear()
+        for _ in range(5):
+            step()
+    assert len(open_run(tmp_path).state_steps) == 6
+    assert [str(warning.message) for warning in shown] == ["the program's own"]
