@@ -3,10 +3,9 @@
 This deals the work out to threads, and `cpu_loops` does it.
 """
 
+import ctypes
 import functools
-import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +19,10 @@ from .summaries import CODES, NONFINITE, NOTHING, Norms, Summaries
 
 __all__ = ["COPY", "READ", "SUBTRACT", "SUBTRACT_AND_KEEP", "norms", "summarize"]
 
-_JOB = 1 << 19  # Values that one thread takes at a time.
+_JOB = 1 << 18  # Values that one thread takes at a time.
+# Torch shares the work on a tensor of more values than this. We use its threads only if it does
+# too, since they do not survive a fork.
+_TORCHS_GRAIN = 1 << 15
 
 
 class _Plan(NamedTuple):
@@ -28,7 +30,7 @@ class _Plan(NamedTuple):
 
     jobs: ndarray  # For each: its tensor, its part, its first value and its number of values.
     parts: int
-    threads_worth: int  # More threads than this would have too little to do.
+    is_worth_threads: bool
 
 
 def summarize(
@@ -63,11 +65,12 @@ def _run(
     addresses = np.fromiter(map(Tensor.data_ptr, [*sources, *(copies or sources)]), np.int64)
     rows = np.empty((len(plan.jobs), len(NOTHING)))
     taken = np.zeros(1, np.int64)
-    take_jobs = functools.partial(
-        cpu_loops.take_jobs, plan.jobs, taken, addresses, mode, rows, counts
-    )
+    if plan.is_worth_threads and torch.get_num_threads() > 1:
+        arrays = plan.jobs, taken, addresses, rows, counts
+        _on_torchs_threads(len(plan.jobs), *counts.shape, mode, *(a.ctypes.data for a in arrays))
     try:
-        _share(take_jobs, plan.threads_worth)
+        # This takes whatever jobs are left.
+        cpu_loops.take_jobs(plan.jobs, taken, addresses, mode, rows, counts)
         return cpu_loops.join(plan.jobs, rows, len(sources), plan.parts)
     except SystemError as error:
         # Numba wraps whatever a signal handler raises, as on Ctrl-C, and at times more than once.
@@ -79,17 +82,21 @@ def _run(
         raise
 
 
-def _share(take_jobs: Callable[[], None], threads_worth: int) -> None:
-    threads = torch.get_num_threads()
-    helpers = [
-        _helpers(threads - 1).submit(take_jobs) for _ in range(min(threads, threads_worth) - 1)
-    ]
-    try:
-        take_jobs()
-    finally:  # They hold bare addresses, so none may outlast its tensors.
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
+def _on_torchs_threads(*numbers: int) -> None:
+    """After each operation, torch's threads spin on their cores for some milliseconds.
+
+    Threads of our own would have to wait for those cores. So we give the jobs to torch's threads,
+    through the OpenMP library that it has loaded. A build of torch without one does nothing here.
+    """
+    if parallel := _openmp_parallel():
+        argument = (ctypes.c_int64 * len(numbers))(*numbers)
+        parallel(cpu_loops.take_jobs_in_c.ctypes, argument, torch.get_num_threads(), 0)
+
+
+@functools.cache
+def _openmp_parallel() -> Callable[..., object] | None:
+    """What a compiler calls for `#pragma omp parallel`."""
+    return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
 
 
 @functools.lru_cache(maxsize=16)
@@ -102,12 +109,5 @@ def _plan(sizes: tuple[int, ...], parts: tuple[int, ...]) -> _Plan:
                 number = numbered + part if count else -1
                 jobs.append((tensor, number, part * length + start, min(_JOB, length - start)))
         numbered += count
-    return _Plan(np.array(jobs, np.int64).reshape(-1, 4), numbered, sum(sizes) // _JOB)
-
-
-@functools.lru_cache(maxsize=1)
-def _helpers(count: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(count, "gradlog")
-
-
-os.register_at_fork(after_in_child=_helpers.cache_clear)  # A child has none of their threads.
+    is_worth_threads = sum(sizes) >= 2 * _JOB and max(sizes) > _TORCHS_GRAIN
+    return _Plan(np.array(jobs, np.int64).reshape(-1, 4), numbered, is_worth_threads)

@@ -267,3 +267,19 @@ def _tally(bits: ndarray, tallies: ndarray, next_at: int) -> None:
         fourth[bits[4 * i + 3] >> shift] += one
     for i in range(len(bits) // 4 * 4, len(bits)):
         first[bits[i] >> shift] += one
+
+
+# This one is compiled at once, so it must come after all that it calls.
+@numba.cfunc("void(voidptr)", cache=True)
+def take_jobs_in_c(numbers_at: c_void_p) -> None:
+    """For threads that know nothing of Python. It gets four numbers, and then five addresses."""
+    numbers: ndarray = numba.carray(numbers_at, 9, np.int64)
+    jobs, tensors, codes, mode, jobs_at, taken_at, addresses_at, rows_at, counts_at = numbers
+    take_jobs(
+        numba.carray(_pointer(jobs_at), (jobs, 4), np.int64),
+        numba.carray(_pointer(taken_at), 1, np.int64),
+        numba.carray(_pointer(addresses_at), 2 * tensors, np.int64),
+        mode,
+        numba.carray(_pointer(rows_at), (jobs, len(NOTHING)), np.float64),
+        numba.carray(_pointer(counts_at), (tensors, codes), np.int64),
+    )

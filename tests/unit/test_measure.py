@@ -1,8 +1,11 @@
 """Both kernels' statistics and histograms, against NumPy in float64."""
 
 import math
+import os
+import sys
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -97,14 +100,33 @@ def test_25_million_values():
     slow.assert_histogram(each_histogram(summaries)[0], tensor)
 
 
-def test_threads_share_the_work_and_leave_a_fork_safe(workspace):
-    def measure():
-        torch.get_num_threads = lambda: 3
-        generator = torch.Generator().manual_seed(0)
-        some = [torch.randn(size, generator=generator) for size in (5, 4_300_000, 70, 90_000)]
+def test_torchs_threads_share_the_work_and_change_no_digit(workspace):
+    generator = torch.Generator().manual_seed(0)
+    some = [torch.randn(size, generator=generator) for size in (5, 4_300_000, 70, 90_000)]
+    alone = summarize(some, bins=True)
+
+    def as_a_loaders_worker():
+        torch.set_num_threads(1)
         assert_summaries(summarize(some, bins=True), some)
 
-    workspace.start(lambda: (measure(), workspace.start(measure).wait())).wait()
+    def measure():
+        torch.set_num_threads(3)
+        torch.ones(100_000).add_(1)
+        threads = os.listdir("/proc/self/task")
+        cpu_loops.take_jobs = lambda *_: None  # So this thread cannot make up for the others.
+        shared = summarize(some, bins=True)
+        assert np.array_equal(shared.table, alone.table) and np.array_equal(shared.bins, alone.bins)
+        assert os.listdir("/proc/self/task") == threads
+
+    def fork_after_measuring():
+        torch.set_num_threads(3)
+        summarize(some, bins=True)
+        workspace.start(as_a_loaders_worker).wait()
+
+    cpu_loops = pytest.importorskip("onmt_gradlog.measure.cpu_loops")
+    if sys.platform == "linux":
+        workspace.start(measure).wait()
+    workspace.start(fork_after_measuring).wait()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

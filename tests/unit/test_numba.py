@@ -50,11 +50,13 @@ def test_a_cache_that_cannot_be_written_costs_one_warning(tmp_path):
     assert "Disk quota exceeded" in warning
 
 
-def test_ctrl_c_arrives_wherever_it_lands(tmp_path):
-    script = """
+@pytest.mark.parametrize(("size", "tensors"), [(300, 300), (600_000, 2)], ids=["alone", "threads"])
+def test_ctrl_c_arrives_wherever_it_lands(tmp_path, size, tensors):
+    script = f"""
 import signal, torch
 from onmt_gradlog.measure.statistics import summarize
-values = [torch.randn(300) for _ in range(300)]
+torch.set_num_threads(2)
+values = [torch.randn({size}) for _ in range({tensors})]
 summarize(values, bins=True)
 signal.signal(signal.SIGALRM, signal.default_int_handler)
 for attempt in range(300):
