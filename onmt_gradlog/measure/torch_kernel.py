@@ -141,7 +141,8 @@ class _Counters:
         self._one = self.counts.new_ones(1)
         # For each row that is yet to come, the place where the bins of its vector begin.
         offsets = np.repeat(np.arange(len(rows), dtype=np.int32) * CODES, rows)[:, None]
-        self._offsets = torch.from_numpy(offsets).to(device)
+        self._on_host = torch.from_numpy(offsets)  # It must outlast the copy, which does not wait.
+        self._offsets = self._on_host.to(device, non_blocking=True)
 
     def add(self, buffer: Tensor) -> None:
         offsets, self._offsets = self._offsets[: len(buffer)], self._offsets[len(buffer) :]
@@ -168,7 +169,7 @@ def _rows(reductions: Tensor, pieces: list[Tensor]) -> ndarray:
     table = np.stack([np.full_like(low, _ROW), mean, spread, low, high, zeros, 0 * zeros], axis=1)
     doubtful = np.flatnonzero(~(trusted | constant))
     if len(doubtful):
-        chosen = torch.from_numpy(doubtful).to(pieces[0].device)
+        chosen = torch.from_numpy(doubtful).to(pieces[0].device, non_blocking=True)
         values = _as_buffer(pieces).index_select(0, chosen).cpu()
         parts = (_exactly(part.view(-1), np.full(len(part), _ROW)) for part in values.split(256))
         table[doubtful] = np.vstack([part.table for part in parts])

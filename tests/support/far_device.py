@@ -17,8 +17,9 @@ aten = torch.ops.aten
 # As on a GPU, these take some of their tensors from the host.
 _MAY_MIX = {aten.copy_, aten.index, aten.index_put_, aten._index_put_impl_, aten.index_put}
 _MAY_MIX |= {aten._pack_padded_sequence, aten._pack_padded_sequence_backward}
-_WAITS = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.bincount, aten.equal}
-
+_COPIES = {aten.copy_, aten._to_copy}
+# Torch's own marks for an operation whose result the host needs, or whose shape it needs.
+_NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 _COUNTING = []
 
@@ -105,6 +106,18 @@ class Far(torch.Tensor):
         return self.detach().cpu().numpy()
 
 
+def _is_non_blocking(func, args, kwargs):
+    if func.overloadpacket is aten.copy_ and len(args) > 2:
+        return args[2]
+    return bool(kwargs.get("non_blocking"))
+
+
+def _needs_values(func, args):
+    if func.overloadpacket is aten.index:  # Only a mask makes its shape depend on values.
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    return not _NEEDS_VALUES.isdisjoint(func.tags)
+
+
 class Device(TorchDispatchMode):
     def __init__(self, has_float64=True):
         super().__init__()
@@ -127,8 +140,11 @@ class Device(TorchDispatchMode):
             raise RuntimeError("indices should be on the same device as the indexed tensor")
         self.launches += not func.is_view
         copies_to_host = not stays or (packet is aten.copy_ and args[0].is_cpu)
-        self.waits += packet in _WAITS or (copies_to_host and not kwargs.get("non_blocking"))
-        self.copies_in_background += copies_to_host and bool(kwargs.get("non_blocking"))
+        copies_from_host = stays and packet in _COPIES and any(t.is_cpu for t in tensors)
+        in_background = _is_non_blocking(func, args, kwargs)
+        blocks = (copies_to_host or copies_from_host) and not in_background
+        self.waits += blocks or _needs_values(func, args)
+        self.copies_in_background += copies_to_host and in_background
         if copies_to_host:
             self.values_to_host += sum(tensor.numel() for tensor in far)
         if asked is not None:
