@@ -15,13 +15,16 @@ from contextlib import ExitStack, contextmanager
 
 _STEPS_OF_A_TURN = "GRADLOG_BENCHMARK_TURN"
 _TURN_IS_OVER = "My turn is over.\n"
+# By the chance of its layout, glibc's heap may shrink and grow again at every step. That slows a
+# small run by up to a half, with or without us. With these limits it keeps what it has.
+_STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
 
 
 def run_in_turns(
     commands: Mapping[str, Sequence[str]], steps_of_a_turn: int, threads: int | None
 ) -> dict[str, str]:
     """Returns the last line that each command has printed. Each must use `taking_turns`."""
-    variables = os.environ | {_STEPS_OF_A_TURN: str(steps_of_a_turn)}
+    variables = os.environ | _STEADY_HEAP | {_STEPS_OF_A_TURN: str(steps_of_a_turn)}
     if threads:
         variables["OMP_NUM_THREADS"] = str(threads)
     last_lines = {}

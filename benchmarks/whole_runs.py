@@ -1,13 +1,10 @@
-"""The time that a user waits: whole runs with and without recording, in alternating order.
+"""The time that a user waits: whole runs with and without recording, which take turns."""
 
-The speed of a shared machine drifts. So each round runs stock and the recorded cases one after the
-other, and the next round runs them in the opposite order. Only runs of one round are compared.
-"""
-
+import json
 import re
 import shutil
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from statistics import median
 from typing import Any
@@ -19,45 +16,61 @@ from . import process
 from .folder import FOLDER_HEADER
 from .stopwatch import LOGGER
 from .tables import print_profile, print_table, publish_table
-from .workload import SWITCHES, TITLES, Workload
+from .turns import run_in_turns
+from .workload import OURS, SWITCHES, TITLES, Workload
 
 Result = dict[str, Any]
+# Gives the arguments of `benchmarks.process` for one run of a case.
+Arguments = Callable[[str], Sequence[object]]
+
 SMALL_STEPS, WATCHED_STEPS, DISK_STEPS = 300, 1000, 350
 DEFAULT_STEPS, HISTOGRAM_STEPS = 100, 40
+_PROFILED_RUNS = 3
 _OF_LOOP_RULES = re.compile(
     "first_batches|discard|validation_passes|label_layout|loss_graph|packed_tensors|softmax|"
     "broadcast|labels_shifted|end_token|padding|dropout_in|batch_repeated|unscaled|not_shuffled"
 )
+_PACKAGES = {
+    "Writing": ("store",),
+    "Statistics": ("measure",),
+    "Taking states": ("capture",),
+    "Rules and their passes": ("diagnose", "analysis", "util/twin"),
+}
+_OTHER_PACKAGES = "Starting, and following the trainer"
 
 
 def small_models(workload: Workload, rounds: int) -> None:
     """The worst case: a short run of a model whose steps are short."""
+    keys_of_cases: dict[str, dict[str, Any]] = {
+        "stock": {},
+        "no samples": {**SWITCHES, "gradlog_start": SMALL_STEPS + 1},
+        "ours": SWITCHES,
+        "profiled": SWITCHES,
+    }
 
-    def train(case: str) -> Result:
-        keys = {} if case == "stock" else SWITCHES
-        return process.run(case, workload.config("first-run", train_steps=SMALL_STEPS, **keys))
+    def train(case: str) -> Sequence[object]:
+        config = workload.config("first-run", train_steps=SMALL_STEPS, **keys_of_cases[case])
+        return "ours" if case == "no samples" else case, config
 
-    def loop(case: str) -> Result:
-        return process.run("loop", case, workload.folder / "loop", WATCHED_STEPS)
+    def loop(case: str) -> Sequence[object]:
+        return "loop", case, workload.folder / f"loop-{case}", WATCHED_STEPS
 
-    for title, run, steps in (
-        (f"A 64-unit biLSTM, {SMALL_STEPS} steps, `log_all`", train, SMALL_STEPS),
-        (f"A 2×64 LSTM under `watch`, {WATCHED_STEPS:,} steps, `log_all`", loop, WATCHED_STEPS),
-    ):
-        profiled = run("profiled")
-        _compare(run, {"ours": title}, rounds)
-        ours = profiled["seconds"][LOGGER]
-        share = ours / (profiled["cpu"] - ours)
-        print(f"\nThe time attributed to our code is {share:.0%} of the rest.")
-        places = profiled["profile"].items()
-        of_loop_rules = sum(time for place, time in places if _OF_LOOP_RULES.search(place)) / 1e6
-        share = of_loop_rules / (profiled["cpu"] - ours)
-        print(f"The checks of the loss, the labels and the loop take {share:.1%}.")
-        print(f"Loading the kernel takes {profiled['kernel_load']:.1f} s, once per process.")
-        print_profile("this run", Counter(profiled["profile"]), steps)
+    of_bilstm = {
+        "ours": f"A 64-unit biLSTM, {SMALL_STEPS} steps, `log_all`",
+        "no samples": "The same with the checks alone, and no samples",
+    }
+    of_loop = {"ours": f"A 2×64 LSTM under `watch`, {WATCHED_STEPS:,} steps, `log_all`"}
+    _compare(train, of_bilstm, rounds, steps_of_a_turn=10, threads=1)
+    _compare(loop, of_loop, rounds, steps_of_a_turn=25, threads=1)
+    _profile(train, "The biLSTM", SMALL_STEPS)
+    _profile(loop, "Under `watch`", WATCHED_STEPS)
 
 
 def default_model(workload: Workload, model: str, rounds: int) -> None:
+    def train(steps: int, case: str) -> Sequence[object]:
+        config = workload.config(model, train_steps=steps, **OURS.get(case, {}))
+        return "ours" if case in OURS else case, config
+
     name = TITLES[model]
     of_defaults = {"defaults": f"{name}, {DEFAULT_STEPS} steps, at the intervals of a long run"}
     of_histograms = {
@@ -65,7 +78,7 @@ def default_model(workload: Workload, model: str, rounds: int) -> None:
         "wandb.watch": f"{name}, {HISTOGRAM_STEPS} steps, with `wandb.watch` in our place",
     }
     for steps, titles in ((DEFAULT_STEPS, of_defaults), (HISTOGRAM_STEPS, of_histograms)):
-        _compare(partial(process.run_case, workload, model, train_steps=steps), titles, rounds)
+        _compare(partial(train, steps), titles, rounds, steps_of_a_turn=3)
 
 
 def disk(workload: Workload) -> None:
@@ -81,12 +94,20 @@ def disk(workload: Workload) -> None:
     shutil.rmtree(config.parent)
 
 
-def _compare(run: Callable[[str], Result], titles: Mapping[str, str], rounds: int) -> None:
+def _compare(
+    arguments: Arguments,
+    titles: Mapping[str, str],
+    rounds: int,
+    steps_of_a_turn: int,
+    threads: int | None = None,
+) -> None:
+    """Only the runs of one round are compared. The next round has the opposite order."""
     results: dict[str, list[Result]] = {case: [] for case in ("stock", *titles)}
     order = list(results)
     for _ in range(rounds):
-        for case in order:
-            results[case].append(run(case))
+        commands = {case: process.command(*arguments(case)) for case in order}
+        for case, line in run_in_turns(commands, steps_of_a_turn, threads).items():
+            results[case].append(json.loads(line))
         order.reverse()
     stock = results.pop("stock")
 
@@ -99,3 +120,28 @@ def _compare(run: Callable[[str], Result], titles: Mapping[str, str], rounds: in
     rows = [[titles[c], seconds, added(c, "cpu"), added(c, "wall"), str(rounds)] for c in titles]
     header = ["Whole run", "Stock", "Added CPU time", "Added waiting", "Pairs"]
     publish_table("Whole runs", header, rows)
+
+
+def _profile(arguments: Arguments, title: str, steps: int) -> None:
+    """These runs have the cores to themselves, since the timer would tick during others' turns."""
+    places: Counter[str] = Counter()  # In microseconds, as is the rest.
+    rest = 0.0
+    for _ in range(_PROFILED_RUNS):
+        commands = {title: process.command(*arguments("profiled"))}
+        result = json.loads(run_in_turns(commands, steps, threads=1)[title])
+        places.update(result["profile"])
+        rest += 1e6 * (result["cpu"] - result["seconds"][LOGGER])
+
+    times = dict.fromkeys([*_PACKAGES, _OTHER_PACKAGES], 0)
+    for place, time in places.items():
+        jobs = (job for job, packages in _PACKAGES.items() if place.startswith(packages))
+        times[next(jobs, _OTHER_PACKAGES)] += time
+    times["In all"] = places.total()
+    times["The dearest function"] = max(places.values())
+    rows = [[job, f"{time / rest:.1%}"] for job, time in times.items()]
+    publish_table("The profile", ["Our code, over the rest of the run", title], rows)
+
+    of_loop_rules = sum(time for place, time in places.items() if _OF_LOOP_RULES.search(place))
+    print(f"\nThe checks of the loss, the labels and the loop take {of_loop_rules / rest:.1%}.")
+    print(f"Loading the kernel takes {result['kernel_load']:.1f} s, once per process.")
+    print_profile("a run", places, steps * _PROFILED_RUNS)
