@@ -15,6 +15,7 @@ import pytest
 import torch
 
 from onmt_gradlog import GradlogError, open_run, watch
+from onmt_gradlog.store import tables
 from onmt_gradlog.store.folder import DamageWarning
 from tests.support import slow
 from tests.support.workspace import ROOT
@@ -310,3 +311,13 @@ main()
 """
     output = subprocess.check_output([sys.executable, "-c", script, *arguments], text=True)
     assert output.endswith("HEAVY []\n")
+
+
+def test_an_old_table_of_text_has_the_same_rows_in_parts(monkeypatch):
+    path = LATE_FIXTURE_3 / FIRST / "grad.tsv"
+    monkeypatch.setattr(tables, "_PART", 200)
+    parts = list(tables.read_in_parts(path))
+    assert len(parts) > 3
+    expected = pd.read_table(path)
+    found = pd.concat(parts, ignore_index=True)[expected.columns]
+    pd.testing.assert_frame_equal(found, expected, check_dtype=False)
