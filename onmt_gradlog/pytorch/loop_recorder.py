@@ -40,7 +40,7 @@ from .model import groups, why_hooks_fail
 from .own_clipping import OwnClipping
 from .rnn_calls import RnnStates
 from .sharing import Sharing
-from .unscaling import unscale_once
+from .unscaling import HalfGradients, unscale_once
 from .unsupported import refuse_for_shards
 from .untrained import STILL_STEPS, Untrained
 
@@ -185,10 +185,16 @@ class LoopRecorder:
         ranks.add_up([total])
         return float(total) / ranks.size
 
-    def unscale(self, scaler: LossScaler) -> None:
-        """Call just before a step that a loss scaler makes."""
-        if unscale_once(scaler, self.optimizer):
-            self._own_clipping.unscale(scaler.get_scale())
+    @contextmanager
+    def unscaled(self, scaler: LossScaler) -> Iterator[HalfGradients]:
+        """Around a step that a loss scaler makes. Call `give_back` just before the update."""
+        halves = HalfGradients(scaler, self.optimizer)
+        try:
+            if unscale_once(scaler, self.optimizer):
+                self._own_clipping.unscale(scaler.get_scale())
+            yield halves
+        finally:
+            halves.give_back()
 
     def renumber(self, step: int) -> None:
         """Gives the next step the trainer's own number for it, which may be a later one."""

@@ -111,8 +111,12 @@ class Stepping:
         scaler_step = partial(plain, scaler, optimizer, *args, **kwargs)
         if optimizer is not self._loop.optimizer or not scaler.is_enabled():
             return scaler_step()
-        self._loop.unscale(scaler)
-        with self._open(scaler.get_scale()) as step, shadow(self, _scaled=step):
+        with (
+            self._loop.unscaled(scaler) as halves,
+            self._open(scaler.get_scale()) as step,
+            shadow(self, _scaled=step),
+        ):
+            halves.give_back(for_update=step.proceeds)
             # Accelerate calls the optimizer's own `step`, past ours.
             skipped = [] if step.proceeds else self._held()
             with without_gradients(skipped):

@@ -9,6 +9,7 @@ from ..training.step import Step
 from ..util.protocols import LossScaler
 from .loop_recorder import LoopRecorder
 from .stepping import without_gradients
+from .unscaling import HalfGradients
 
 
 class TrainerStep:
@@ -18,6 +19,7 @@ class TrainerStep:
         self._loop = loop
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self._step: Step | None = None
+        self._halves: HalfGradients | None = None
         self._until_end = ExitStack()
 
     @property
@@ -31,7 +33,7 @@ class TrainerStep:
     def begin(self, losses: list[float]) -> Step:
         """Call after the last backward pass. The step's loss is the mean of `losses`."""
         if self._scaler:
-            self._loop.unscale(self._scaler)
+            self._halves = self._until_end.enter_context(self._loop.unscaled(self._scaler))
         self._step = self._until_end.enter_context(self._loop.step(losses, self.loss_scale))
         return self._step
 
@@ -52,7 +54,9 @@ class TrainerStep:
             return
         if self._step.proceeds:
             self._step.consume()
-        else:  # The trainer still calls its optimizer and its scheduler.
+        if self._halves:
+            self._halves.give_back(for_update=self._step.proceeds)
+        if not self._step.proceeds:  # The trainer still calls its optimizer and its scheduler.
             self._until_end.enter_context(without_gradients(self._loop.parameters.held()))
 
     def end(self) -> None:

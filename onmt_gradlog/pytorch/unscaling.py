@@ -1,8 +1,12 @@
 """Frees the gradients of their loss scale a little before the scaler or the optimizer would."""
 
+from enum import Enum
+
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
+from ..measure.values import widened
 from ..util.protocols import LossScaler
 from ..util.shadow import shadow
 
@@ -11,7 +15,7 @@ def unscale_once(scaler: LossScaler, optimizer: Optimizer) -> bool:
     """Returns False if the loop has done it already."""
     scale = getattr(scaler, "_scale", None)
     try:
-        if scale is None or not getattr(optimizer, "_step_supports_amp_scaling", False):
+        if scale is None or not _is_fused(optimizer):
             scaler.unscale_(optimizer)
             return True
         with shadow(scaler, _scale=torch.ones_like(scale)):  # This only looks for overflows.
@@ -22,7 +26,53 @@ def unscale_once(scaler: LossScaler, optimizer: Optimizer) -> bool:
         return False
     # A fused optimizer divides by the scale, where `unscale_` multiplies by its inverse. The two
     # round differently, unless the scale is a power of two.
-    parameters = (p for group in optimizer.param_groups for p in group["params"])
-    if gradients := [p.grad for p in parameters if p.grad is not None]:
+    if gradients := _gradients(optimizer):
         torch._foreach_div_(gradients, scaler.get_scale())
     return True
+
+
+class HalfGradients:
+    """Stands fp32 copies in for the gradients, if a fused optimizer is to get scaled fp16 ones.
+
+    Its kernel unscales those in fp32. If we unscaled them in their own type, they would round or
+    vanish, and so the run would change. In any other case this does nothing.
+    """
+
+    def __init__(self, scaler: LossScaler, optimizer: Optimizer) -> None:
+        self._scaler, self._optimizer = scaler, optimizer
+        self._originals: list[tuple[Tensor, Tensor]] = []  # Each gradient, and its own values.
+        if not _is_fused(optimizer) or self._stage() != "READY":
+            return
+        gradients = _gradients(optimizer)
+        if any(gradient.dtype is torch.float16 for gradient in gradients):
+            self._originals = [(gradient, gradient.data) for gradient in gradients]
+            for gradient in gradients:
+                gradient.data = gradient.to(widened(gradient.dtype), copy=True)
+
+    def give_back(self, for_update: bool = False) -> None:
+        """They are scaled again, and have our edits and our clipping. A later call does nothing."""
+        originals, self._originals = self._originals, []
+        if not originals:
+            return
+        scale = self._scaler.get_scale()
+        for gradient, original in originals:
+            (unedited,) = torch._foreach_div([original.to(gradient.dtype)], scale)
+            gradient.data = original.copy_(original.where(gradient == unedited, gradient * scale))
+        if for_update:  # The scaler forgets that it has unscaled them.
+            self._states().pop(id(self._optimizer), None)
+
+    def _states(self) -> dict[int, dict[str, Enum]]:
+        return getattr(self._scaler, "_per_optimizer_states", {})
+
+    def _stage(self) -> str:
+        state = self._states().get(id(self._optimizer))
+        return state["stage"].name if state else "READY"
+
+
+def _is_fused(optimizer: Optimizer) -> bool:
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+def _gradients(optimizer: Optimizer) -> list[Tensor]:
+    parameters = (p for group in optimizer.param_groups for p in group["params"])
+    return [p.grad for p in parameters if p.grad is not None]

@@ -169,3 +169,45 @@ def test_a_scaler_that_was_not_passed_is_found(options, fused, scale, clips):
     assert run.steps()["skipped"].tolist() == [False, False, True, False, False]
     assert column(run, "grad") == pytest.approx(norms, rel=1e-5)
     assert run.findings() == []
+
+
+@needs_cpu_scaler
+@pytest.mark.parametrize("scale", [1024.0, 1000.0])
+def test_fp16_weights_with_a_fused_optimizer_and_a_scaler(options, scale):
+    def loop(model, optimizer):
+        scaler = torch.amp.GradScaler("cpu", init_scale=scale)
+        start = model[0].weight.clone()
+        for step in range(5):
+            optimizer.zero_grad()
+            error = model[1:](model[0](X.half()).float()) - X
+            # Without the scale, the first layer's gradients would be too small for fp16.
+            scaler.scale(1e-6 * error.square().mean()).backward()
+            if step == 2:
+                model[0].bias.grad[0] = torch.inf
+            else:
+                yield norm_of(model) / scaler.get_scale()
+            scaler.step(optimizer)
+            scaler.update()
+        assert scaler.get_scale() == scale / 2
+        assert (model[0].weight != start).float().mean() > 0.9
+
+    def first_layer_in_fp16(parameters):
+        parameters = list(parameters)
+        for parameter in parameters[:2]:
+            parameter.data = parameter.data.half()
+        return torch.optim.Adam(parameters, 0.01, eps=1e-6, fused=True)
+
+    norms, run = run_twice(loop, first_layer_in_fp16, options)
+    assert run.steps()["skipped"].tolist() == [False, False, True, False, False]
+    assert column(run, "grad") == pytest.approx(norms, rel=1e-5)
+
+
+@needs_cpu_scaler
+def test_our_clipping_reaches_scaled_fp16_gradients(model, options):
+    model, scaler = model.half(), torch.amp.GradScaler("cpu", init_scale=1024.0)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01, betas=(0.0, 0.9), eps=1e-3, fused=True)
+    with watch(model, optimizer, scaler, max_grad_norm=0.01, **options):
+        scaler.scale(model(X.half()).float().square().mean()).backward()
+        scaler.step(optimizer)
+    seen = torch.cat([state["exp_avg"].flatten() for state in optimizer.state.values()])
+    assert seen.float().norm().item() == pytest.approx(0.01, rel=1e-2)

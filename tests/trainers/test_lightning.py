@@ -119,6 +119,23 @@ def test_a_fused_optimizer_with_a_scaler_is_read_unscaled(tmp_path):
     assert (256 * norms).tolist() == pytest.approx(seen["norms"], rel=1e-5)
 
 
+class InHalfPrecision(Regression):
+    def __init__(self):
+        super().__init__(fused=True, nan_step=3)
+        self.net.half()
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.02, eps=1e-4, fused=True)
+
+
+def test_fp16_weights_with_a_fused_optimizer_train_as_without_us(tmp_path):
+    keys = {"has_scaler": True, "gradient_clip_val": None, "module": InHalfPrecision}
+    weights, _ = run_once(tmp_path, {"log_all": True}, **keys)
+    torch.testing.assert_close(weights, run_once(tmp_path, None, **keys)[0], atol=0, rtol=0)
+    skipped = open_run(tmp_path / "out/gradlog").steps()["skipped"]
+    assert skipped.tolist() == [False, False, True, False, False, False]
+
+
 def test_a_resume_continues_the_folder(tmp_path):
     run_once(tmp_path, {"log_gradients": True})
     run_once(tmp_path, {"log_gradients": True}, resume="last.ckpt", max_steps=9)
