@@ -111,13 +111,15 @@ def _compare(
         order.reverse()
     stock = results.pop("stock")
 
-    def added(case: str, clock: str) -> str:
+    def added(case: str, clock: str) -> list[float]:
         pairs = zip(results[case], stock, strict=True)
-        shares = [ours[clock] / theirs[clock] - 1 for ours, theirs in pairs]
-        return f"{median(shares):.0%} ({min(shares):.0%} to {max(shares):.0%})"
+        return [ours[clock] / theirs[clock] - 1 for ours, theirs in pairs]
 
-    seconds = f"{median(one['wall'] for one in stock):.1f} s"
-    rows = [[titles[c], seconds, added(c, "cpu"), added(c, "wall"), str(rounds)] for c in titles]
+    seconds, rows = f"{median(one['wall'] for one in stock):.1f} s", []
+    for case, title in titles.items():
+        cpu, waiting = added(case, "cpu"), added(case, "wall")
+        with_range = f"{median(cpu):.0%} ({min(cpu):.0%} to {max(cpu):.0%})"
+        rows.append([title, seconds, with_range, f"{median(waiting):.0%}", str(rounds)])
     header = ["Whole run", "Stock", "Added CPU time", "Added waiting", "Pairs"]
     publish_table("Whole runs", header, rows)
 
