@@ -108,16 +108,11 @@ class Parameters:
     def gradients(self) -> dict[str, Tensor]:
         """Only the optimizer's: nothing zeroes or unscales the `.grad` of any other parameter."""
         held = self.optimized.items()
-        return self._local({name: grad for name, p in held if (grad := p.grad) is not None})
+        return {name: local(p.grad) for name, p in held if p.grad is not None}
 
     def weights(self) -> dict[str, Tensor]:
         """Like `gradients`, these are this rank's blocks if the model is sharded."""
-        return self._local(dict(self.tensors))
-
-    def _local(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        if self.is_sharded:
-            return {name: local(tensor) for name, tensor in tensors.items()}
-        return tensors
+        return {name: local(tensor) for name, tensor in self.tensors.items()}
 
     def movable(self) -> list[str]:
         """Those that an optimizer could change. It passes over any that has no gradient."""

@@ -22,6 +22,7 @@ from ..measure.summaries import Norms
 from ..util.failure_boundary import FailureBoundary
 from ..util.messages import describe_error
 from ..util.ranks import Ranks, is_distributed
+from ..util.shards import local
 from .destination import Destination
 from .forecast import Forecast
 from .guard import Guard, bad_values, checked_norms, norms_of_all_shards
@@ -57,8 +58,7 @@ class Step:
         self._tools = tools
         self.row = row
         self._passes = passes
-        gradients = tools.parameters.gradients()
-        self._context = StepContext(row, tools.schedule.due(row.step), passes, gradients)
+        self._context = StepContext(row, tools.schedule.due(row.step), passes, self._gradients())
         self.proceeds = False
         self.norms: dict[str, float] = {}  # Of `grad`, by parameter.
 
@@ -110,17 +110,22 @@ class Step:
 
     def consume(self) -> None:
         """Call just before the optimizer, since some optimizers overwrite the gradients."""
-        self._context.gradients = self._tools.parameters.gradients()
+        self._context.gradients = self._gradients()
         self._emit(Quantity.on_applied)
 
     def revisit(self) -> bool:
         """Guards and edits a closure's further evaluation. Returns whether the step may go on."""
-        gradients = self._tools.parameters.gradients()
+        gradients = self._gradients()
         if bad := self._on_any_rank(bad_values(gradients)):
             self._judge(Fault(bad))
         else:
             self._judge(self._edit(gradients) or Fault())
         return self.proceeds
+
+    def _gradients(self) -> dict[str, Tensor]:
+        """With plain torch alone, since the guard needs these even if all else has failed."""
+        held = self._tools.parameters.optimized.items()
+        return {name: local(p.grad) for name, p in held if p.grad is not None}
 
     def _emit(self, event: Event) -> None:
         self._tools.measuring.emit(event, self._context)
