@@ -33,10 +33,16 @@ def run(*arguments: object) -> dict[str, Any]:
     return dict(json.loads(done.stdout.splitlines()[-1]))
 
 
-def run_case(workload: Workload, model: str, case: str, **keys: Any) -> dict[str, Any]:
-    """Trains stock, one of our cases or a peer, and removes what it wrote."""
+def case_arguments(workload: Workload, model: str, case: str, **keys: Any) -> tuple[str, Path]:
+    """Those that train stock, one of our cases or a peer."""
     config = workload.config(model, **keys, **OURS.get(case, {}))
-    result = run("ours" if case in OURS else case, config)
+    return "ours" if case in OURS else case, config
+
+
+def run_case(workload: Workload, model: str, case: str, **keys: Any) -> dict[str, Any]:
+    """Trains that case, and removes what it wrote."""
+    program, config = case_arguments(workload, model, case, **keys)
+    result = run(program, config)
     shutil.rmtree(config.parent)
     return result
 

@@ -17,7 +17,7 @@ from .folder import FOLDER_HEADER
 from .stopwatch import LOGGER
 from .tables import print_profile, print_table, publish_table
 from .turns import run_in_turns
-from .workload import OURS, SWITCHES, TITLES, Workload
+from .workload import SWITCHES, TITLES, Workload
 
 Result = dict[str, Any]
 # Gives the arguments of `benchmarks.process` for one run of a case.
@@ -67,10 +67,6 @@ def small_models(workload: Workload, rounds: int) -> None:
 
 
 def default_model(workload: Workload, model: str, rounds: int) -> None:
-    def train(steps: int, case: str) -> Sequence[object]:
-        config = workload.config(model, train_steps=steps, **OURS.get(case, {}))
-        return "ours" if case in OURS else case, config
-
     name = TITLES[model]
     of_defaults = {"defaults": f"{name}, {DEFAULT_STEPS} steps, at the intervals of a long run"}
     of_histograms = {
@@ -78,7 +74,8 @@ def default_model(workload: Workload, model: str, rounds: int) -> None:
         "wandb.watch": f"{name}, {HISTOGRAM_STEPS} steps, with `wandb.watch` in our place",
     }
     for steps, titles in ((DEFAULT_STEPS, of_defaults), (HISTOGRAM_STEPS, of_histograms)):
-        _compare(partial(train, steps), titles, rounds, steps_of_a_turn=3)
+        train = partial(process.case_arguments, workload, model, train_steps=steps)
+        _compare(train, titles, rounds, steps_of_a_turn=3)
 
 
 def disk(workload: Workload) -> None:
@@ -139,7 +136,7 @@ def _profile(arguments: Arguments, title: str, steps: int) -> None:
         jobs = (job for job, packages in _PACKAGES.items() if place.startswith(packages))
         times[next(jobs, _OTHER_PACKAGES)] += time
     times["In all"] = places.total()
-    times["The dearest function"] = max(places.values())
+    times["The slowest function"] = max(places.values())
     rows = [[job, f"{time / rest:.1%}"] for job, time in times.items()]
     publish_table("The profile", ["Our code, over the rest of the run", title], rows)
 
