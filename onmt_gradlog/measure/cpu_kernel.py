@@ -20,8 +20,8 @@ from .summaries import CODES, NONFINITE, NOTHING, Norms, Summaries
 __all__ = ["COPY", "READ", "SUBTRACT", "SUBTRACT_AND_KEEP", "norms", "summarize"]
 
 _JOB = 1 << 18  # Values that one thread takes at a time.
-# Torch shares the work on a tensor of more values than this. We use its threads only if it does
-# too, since they do not survive a fork.
+# Torch uses its threads for a tensor of more values than this. We use them only where it does,
+# since threads that have started do not survive a fork.
 _TORCHS_GRAIN = 1 << 15
 
 

@@ -32,10 +32,10 @@ def unscale_once(scaler: LossScaler, optimizer: Optimizer) -> bool:
 
 
 class HalfGradients:
-    """Stands fp32 copies in for the gradients, if a fused optimizer is to get scaled fp16 ones.
+    """Replaces fp16 gradients with fp32 copies while we read them, if the optimizer is fused.
 
-    Its kernel unscales those in fp32. If we unscaled them in their own type, they would round or
-    vanish, and so the run would change. In any other case this does nothing.
+    A fused optimizer unscales in fp32 by itself. If we unscaled in fp16, the values would round or
+    vanish, and the run would change. With any other optimizer or type, this does nothing.
     """
 
     def __init__(self, scaler: LossScaler, optimizer: Optimizer) -> None:
@@ -50,7 +50,7 @@ class HalfGradients:
                 gradient.data = gradient.to(widened(gradient.dtype), copy=True)
 
     def give_back(self, for_update: bool = False) -> None:
-        """They are scaled again, and have our edits and our clipping. A later call does nothing."""
+        """Restores the scaled gradients, with our edits and clipping. Only the first call acts."""
         originals, self._originals = self._originals, []
         if not originals:
             return
